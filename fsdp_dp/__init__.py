@@ -1,0 +1,33 @@
+"""Differentially private training of PyTorch models on many GPUs, in mixed precision.
+
+The names in `__all__` are the public surface. Everything in the submodules may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fsdp_dp.engine import PrivacyEngine
+    from fsdp_dp.errors import UnsupportedModelError
+    from fsdp_dp.parallel.ddp import DPDDP
+    from fsdp_dp.parallel.fsdp import FSDP2Wrapper
+
+__all__ = ["DPDDP", "FSDP2Wrapper", "PrivacyEngine", "UnsupportedModelError"]
+
+# Loaded on first use, so that the command line can answer without importing torch.
+_HOMES = {
+    "DPDDP": "fsdp_dp.parallel.ddp",
+    "FSDP2Wrapper": "fsdp_dp.parallel.fsdp",
+    "PrivacyEngine": "fsdp_dp.engine",
+    "UnsupportedModelError": "fsdp_dp.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

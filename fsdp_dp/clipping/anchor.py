@@ -1,0 +1,112 @@
+"""Cuts the graph at the model's outputs, so that the engine runs the model's backward itself.
+
+The user's backward stops at the anchor, which only collects the outputs' gradients. Every anchor
+hangs on one shared end node, which autograd therefore runs after them all. Whatever lies between
+outputs and loss (a criterion, a loss scaler, a framework) thus needs no support.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from fsdp_dp.clipping.use import Use
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.trees import map_tensors, tensors_in
+
+
+@dataclass(eq=False)
+class Call:
+    """One forward of the model."""
+
+    examples: int
+    input_size: int  # the elements of the input that gave the number of examples
+    uses: list[Use]
+    outputs: list[GradientEdge] | None  # None once its backward has run
+
+
+Arrival = tuple[Call, tuple[Tensor | None, ...]]
+
+
+class Anchors:
+    """Calls `on_backward` once per backward, with the calls reached and their outputs' gradients."""
+
+    def __init__(self, on_backward: Callable[[list[Arrival]], None]) -> None:
+        self._on_backward = on_backward
+        self._arrivals: list[Arrival] = []
+        with torch.enable_grad():
+            leaf = torch.empty(0, device="cpu", requires_grad=True)
+            self._end = _End.apply(leaf, weakref.ref(self))
+
+    def attach(self, output: Any, examples: int, input_size: int, uses: list[Use]) -> Any:
+        """Return the model's `output` with its differentiable tensors behind an anchor."""
+        self._arrivals = []  # left by a backward that raised
+        inner = {id(t): t for t in tensors_in(output) if t.requires_grad}
+        if not inner:
+            if uses:
+                raise UnsupportedModelError(
+                    f"the model's output, a {type(output).__name__}, shows no tensor that needs a "
+                    "gradient; return tensors, or tuples, lists, dicts or dataclasses of them"
+                )
+            return output
+        call = Call(examples, input_size, uses, [get_gradient_edge(t) for t in inner.values()])
+        outer = _Anchor.apply(self._end, self, call, [t.detach() for t in inner.values()])
+        replaced = dict(zip(inner, outer, strict=True))
+        return map_tensors(lambda t: replaced.get(id(t), t), output)
+
+    def trial(self, losses: Tensor, weights: Tensor) -> list[Arrival]:
+        """Return what a backward from `losses` would bring to the anchors, and do no more."""
+        self._arrivals = []
+        torch.autograd.grad(losses, self._end, weights, retain_graph=True, allow_unused=True)
+        return self._take()
+
+    def _take(self) -> list[Arrival]:
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
+
+
+def call_behind(tensor: Tensor) -> Call | None:
+    """Return a call of a private model from whose output `tensor` was computed, if there is one."""
+    pending: list[Any] = [tensor.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        if isinstance(call := getattr(node, "call", None), Call):
+            return call
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
+    return None
+
+
+class _Anchor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, end: Tensor, anchors: Anchors, call: Call, values: list[Tensor]) -> Any:
+        ctx.anchors, ctx.call = anchors, call
+        ctx.set_materialize_grads(False)
+        return tuple(values)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if any(gradient is not None for gradient in gradients):
+            ctx.anchors._arrivals.append((ctx.call, gradients))
+        return None, None, None, None
+
+
+class _End(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, anchors: weakref.ref[Anchors]) -> Any:
+        ctx.anchors = anchors  # weakly: the collector cannot break a cycle through autograd
+        return leaf.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Any:
+        anchors = ctx.anchors()
+        if arrivals := anchors._take():
+            anchors._on_backward(arrivals)
+        return None, None

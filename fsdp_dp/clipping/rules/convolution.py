@@ -1,0 +1,113 @@
+"""Convolutions in one to three dimensions, transposed ones too: linear layers over patches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fsdp_dp.clipping.parts import Factors, Formed, Part, wide_bmm
+from fsdp_dp.clipping.rules.registry import Affine, Recorder, as_autocast_would, rule_for
+from fsdp_dp.clipping.use import Parts, Use
+from fsdp_dp.precision.dtypes import wide
+
+_PLAIN = (F.conv1d, F.conv2d, F.conv3d)
+_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+
+# Patches repeat the image once per kernel element, so only so many values are unfolded at once.
+_UNFOLDED_ON_CPU, _UNFOLDED_ON_GPU = 2**19, 2**27
+
+
+@dataclass(frozen=True)
+class _Window:
+    """How the kernel moves over the image."""
+
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    padding: Sequence[tuple[int, int]]
+
+    def patches(self, images: Tensor, places: Sequence[int]) -> Tensor:
+        """Turn (B, n, channels, *size) into (B, channels · kernel, n · places)."""
+        images = F.pad(images, [side for pair in reversed(self.padding) for side in pair])
+        for axis, count in enumerate(places):
+            span = self.dilation[axis] * (self.kernel[axis] - 1) + 1
+            images = images.unfold(3 + axis, span, self.stride[axis]).narrow(3 + axis, 0, count)
+            images = images[..., :: self.dilation[axis]]
+        spatial = range(3, 3 + len(places))
+        images = images.permute(0, 2, *(axis + len(places) for axis in spatial), 1, *spatial)
+        return images.reshape(len(images), images.shape[1] * math.prod(self.kernel), -1)
+
+
+@rule_for(*_PLAIN, *_TRANSPOSED)
+def convolution(
+    capture: Recorder,
+    op: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Any = None,
+    *rest: Any,
+    **kw: Any,
+) -> Any:
+    layer = Affine(capture, weight, bias)
+    if not layer.names:
+        return NotImplemented
+    if input.dim() < weight.dim():  # one image with no batch axis
+        return convolution(capture, op, input[None], weight, bias, *rest, **kw)[0]
+    input = as_autocast_would(input)
+    output = op(input, layer.weight, layer.bias, *rest, **kw)
+
+    transposed = op in _TRANSPOSED
+    last = ("output_padding", "groups", "dilation") if transposed else ("dilation", "groups")
+    options = dict(zip(("stride", "padding", *last), rest, strict=False)) | kw
+    window, groups = _window(weight.shape[2:], options), options.get("groups", 1)
+    weight_name, bias_name = layer.weight_name, layer.bias_name
+
+    def emit(gradient: Tensor, input: Tensor | None = None) -> Parts:
+        if weight_name and input is not None:
+            # A transposed convolution is the plain one with its input and output exchanged.
+            points, images = (input, gradient) if transposed else (gradient, input)
+            yield weight_name, _weight_part(points, images, window, groups)
+        if bias_name:
+            axes = [1, *range(3, gradient.dim())]
+            yield bias_name, Formed(gradient.sum(axes, dtype=wide(gradient.dtype)))
+
+    use = Use("convolution", layer.names, output.shape[:1], emit)
+    return capture.tap(output, use, *([input] if weight_name else []))
+
+
+def _window(kernel: Sequence[int], options: dict[str, Any]) -> _Window:
+    def per_axis(value: Any) -> list[int]:
+        values = list(value) if isinstance(value, Sequence) else [value]
+        return values * len(kernel) if len(values) == 1 else values
+
+    dilation, padding = per_axis(options.get("dilation", 1)), options.get("padding", 0)
+    if padding == "same":
+        totals = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
+        sides = [(total // 2, total - total // 2) for total in totals]
+    else:
+        sides = [(side, side) for side in per_axis(0 if padding == "valid" else padding)]
+    if extra := max(per_axis(options.get("output_padding", 0))):
+        sides = [(before, after + extra) for before, after in sides]
+    return _Window(kernel, per_axis(options.get("stride", 1)), dilation, sides)
+
+
+def _weight_part(points: Tensor, images: Tensor, window: _Window, groups: int) -> Part:
+    """Return Σ over places of point ⊗ patch, for points (B, n, p, *places)."""
+    places = points.shape[3:]
+    left = points.transpose(1, 2).flatten(2)
+    examples, p, rows = left.shape
+    width = images.shape[2] * math.prod(window.kernel)
+    if groups == 1 and not Factors.formed_is_cheaper(rows, p, width):
+        return Factors(left.mT, window.patches(images, places).mT)
+
+    d = width // groups
+    formed = left.new_empty(examples, p, d, dtype=wide(left.dtype))
+    at_once = max(1, (_UNFOLDED_ON_GPU if left.is_cuda else _UNFOLDED_ON_CPU) // (rows * width))
+    for some in (slice(first, first + at_once) for first in range(0, examples, at_once)):
+        patches = window.patches(images[some], places).reshape(-1, d, rows)
+        product = wide_bmm(left[some].reshape(-1, p // groups, rows), patches.mT)
+        formed[some] = product.view(-1, p, d)
+    return Formed(formed)

@@ -1,0 +1,162 @@
+"""Refuses a forward that writes into the model, where data would bypass clipping and noise."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsdp_dp import torch_compat
+from fsdp_dp.errors import UnsupportedModelError
+
+# Comparing values waits for the device, so only the first forwards in training mode do it.
+_FORWARDS_COMPARED = 2
+
+
+class StateGuard:
+    """Raises if a forward changes a parameter or buffer, or normalises by batch statistics.
+
+    Known culprits are stopped before they write. Other writes show in the tensors' version counters.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        modules = list(model.named_modules())
+        self._suspects = [(n, m) for n, m in modules if _is_suspect(m)]
+        self._tables = [(f"{n}." if n else "", torch_compat.own_buffers(m)) for n, m in modules]
+        self._buffers: dict[str, Tensor] = {}
+        self._copies: dict[str, Tensor] = {}
+        self._versions: dict[int, tuple[str, Tensor, int]] = {}
+        self._to_compare = _FORWARDS_COMPARED
+        # By operation: a check that takes its arguments.
+        self.checks: dict[Any, Callable[..., None]] = {
+            F.batch_norm: self._check_batch_norm,
+            F.instance_norm: self._check_instance_norm,
+            F.embedding: self._check_max_norm,
+            F.embedding_bag: self._check_max_norm,
+            Tensor.data.__set__: self._check_replaced_data,  # type: ignore[attr-defined]
+        }
+        self._check_modules()
+
+    def before_forward(self) -> None:
+        self._check_modules()
+        self._buffers = self._current_buffers()
+        self._versions, self._copies = {}, {}
+        self.watch(list(self._buffers.items()))
+        if self._to_compare and self._model.training:
+            self._to_compare -= 1
+            self._copies = {name: buffer.clone() for name, buffer in self._buffers.items()}
+
+    def watch(self, tensors: list[tuple[str, Tensor]]) -> None:
+        """Require that these tensors stay as they are until `after_forward`."""
+        for name, tensor in tensors:
+            if id(tensor) not in self._versions:
+                self._versions[id(tensor)] = (name, tensor, torch_compat.version(tensor))
+
+    def watch_alias(self, tensor: Tensor, alias: Tensor) -> None:
+        """Watch `tensor.data` too, which has a version counter of its own."""
+        if entry := self._versions.get(id(tensor)):
+            self.watch([(entry[0], alias)])
+
+    def after_forward(self) -> None:
+        versions, copies = self._versions, self._copies
+        self._versions, self._copies = {}, {}
+        written = [n for n, t, version in versions.values() if torch_compat.version(t) != version]
+        written += [n for n, b in self._current_buffers().items() if self._buffers.get(n) is not b]
+        written += [n for n, copy in copies.items() if not _same_bits(copy, self._buffers[n])]
+        if not written:
+            return
+        for prefix, table in self._tables:  # put back what can be put back
+            for attribute in table:
+                table[attribute] = self._buffers.get(prefix + attribute)
+        for name, copy in copies.items():
+            with contextlib.suppress(RuntimeError):  # it was resized
+                self._buffers[name].detach().copy_(copy)
+        self._to_compare = _FORWARDS_COMPARED
+        raise _written(written[0])
+
+    def _current_buffers(self) -> dict[str, Tensor]:
+        return {
+            prefix + attribute: buffer
+            for prefix, table in self._tables
+            for attribute, buffer in table.items()
+            if buffer is not None
+        }
+
+    def _check_modules(self) -> None:
+        for name, module in self._suspects:
+            place = f"{name or 'the model'} ({type(module).__name__})"
+            if torch_compat.is_batch_norm(module):
+                if module.training or module.running_mean is None:
+                    raise _batch_statistics(place)
+            elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                if module.max_norm is not None:
+                    raise _renormalises(place)
+            elif module.training and module.track_running_stats:
+                raise _running_statistics(place)
+
+    def _name(self, tensor: Tensor | None) -> str:
+        entry = self._versions.get(id(tensor))
+        return f" on {entry[0]}" if entry else ""
+
+    def _check_batch_norm(
+        self, _: Tensor, mean: Tensor | None, *rest: Any, training: bool, **kwargs: Any
+    ) -> None:
+        if training:
+            raise _batch_statistics(f"batch_norm{self._name(mean)}")
+
+    def _check_instance_norm(
+        self, _: Tensor, *, running_mean: Tensor | None, use_input_stats: bool, **kwargs: Any
+    ) -> None:
+        if use_input_stats and running_mean is not None:
+            raise _running_statistics(f"instance_norm{self._name(running_mean)}")
+
+    def _check_max_norm(
+        self, _: Tensor, weight: Tensor, *, max_norm: float | None, **kwargs: Any
+    ) -> None:
+        if max_norm is not None:
+            raise _renormalises(f"the embedding{self._name(weight)}")
+
+    def _check_replaced_data(self, tensor: Tensor, _: Tensor) -> None:
+        if entry := self._versions.get(id(tensor)):
+            raise _written(entry[0])
+
+
+def _is_suspect(module: nn.Module) -> bool:
+    kinds = (nn.Embedding, nn.EmbeddingBag, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+    return isinstance(module, kinds) or torch_compat.is_batch_norm(module)
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    if first.is_sparse or first.is_meta:
+        return True  # left to the version counter
+    return torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (first, second)))
+
+
+def _batch_statistics(place: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{place} normalises with the statistics of the batch, so one example changes the others' "
+        "gradients; use GroupNorm or LayerNorm, or keep it in eval mode with running statistics"
+    )
+
+
+def _running_statistics(place: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{place} writes running statistics of the data into the model, with no noise; "
+        "set track_running_stats=False"
+    )
+
+
+def _renormalises(place: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{place} rescales the rows that the data looks up, with no noise; set max_norm=None"
+    )
+
+
+def _written(name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"the forward writes to {name}, which can put data into the model with no noise; remove "
+        "the write. If it only fills a cache, fill that on public data before make_private"
+    )

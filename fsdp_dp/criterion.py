@@ -1,0 +1,112 @@
+"""The criterion that `make_private` returns."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_dp.clipping.anchor import call_behind
+from fsdp_dp.clipping.probe import Schedule, kept_examples, live_rows, reaches_silenced, rounds_for
+from fsdp_dp.clipping.rows import Rows
+from fsdp_dp.clipping.tape import Tape
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.precision.dtypes import widen
+from fsdp_dp.trees import map_tensors, tensors_in
+
+
+class PrivateCriterion:
+    """Computes one loss per example, in fp32, from that example alone, and reduces over the batch.
+
+    A stock mean divides by the labels that count in the whole batch, which would let one example
+    scale the gradients of the others.
+    """
+
+    def __init__(self, criterion: Callable[..., Tensor], tape: Tape, loss_reduction: str) -> None:
+        self.original = criterion
+        self._tape = tape
+        self._loss_reduction = loss_reduction
+        self._schedule = Schedule()
+
+    def __call__(self, *args: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Tensor:
+        """Return the mean (or sum) of the examples' losses, which is zero for an empty batch.
+
+        `shape` is that of the logits before they were flattened, with the examples first.
+        """
+        args, kwargs = map_tensors(widen, (args, kwargs))
+        first = next(tensors_in((args, kwargs)), None)
+        if first is not None and first.numel() == 0:
+            return first.sum()  # zero, and still tied to the model, whose backward must run
+        with torch.autocast("cpu" if first is None else first.device.type, enabled=False):
+            terms = self._unreduced(*args, **kwargs)
+        examples = self._count_examples(terms, shape)
+        if examples == 0:
+            return terms.sum()
+        losses = terms.reshape(examples, -1).sum(1) / self._divisors(terms, examples, args, kwargs)
+        if losses.requires_grad and examples > 1 and self._schedule.due(self._tape.steps):
+            self._refuse_mixing(losses)
+        return losses.mean() if self._loss_reduction == "mean" else losses.sum()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original":
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def _unreduced(self, *args: Any, **kwargs: Any) -> Tensor:
+        criterion: Any = self.original
+        if hasattr(criterion, "reduction"):
+            criterion = copy.copy(criterion)
+            criterion.reduction = "none"
+        terms = criterion(*args, **kwargs)
+        if not isinstance(terms, Tensor) or terms.dim() == 0:
+            got = "a scalar" if isinstance(terms, Tensor) else f"a {type(terms).__name__}"
+            raise ValueError(
+                f"the criterion must return a tensor with one loss per example, got {got}; pass "
+                "a torch.nn loss, or a function that uses reduction='none'"
+            )
+        return terms
+
+    def _count_examples(self, terms: Tensor, shape: Sequence[int] | None) -> int:
+        call = call_behind(terms)
+        stated = len(terms) if shape is None else shape[0]
+        examples = stated if call is None else call.examples
+        if (shape is not None and stated != examples) or len(terms) % max(examples, 1):
+            raise UnsupportedModelError(
+                f"the criterion has {stated} examples, but the model's call had {examples}; "
+                "keep one row per example in the model's input and in the loss, and mask with "
+                "ignore_index instead of selecting rows"
+            )
+        return examples
+
+    def _divisors(self, terms: Tensor, examples: int, args: Any, kwargs: Any) -> Tensor | int:
+        """Return what the criterion's own reduction would divide by, for each example alone."""
+        reduction = getattr(self.original, "reduction", "none")
+        if reduction == "sum" or (reduction == "none" and self._loss_reduction == "sum"):
+            return 1
+        if reduction == "batchmean":
+            return len(terms) // examples
+        if isinstance(self.original, nn.CTCLoss):
+            lengths = kwargs["target_lengths"] if "target_lengths" in kwargs else args[3]
+            return torch.as_tensor(lengths, device=terms.device).clamp(min=1)
+        ignored = getattr(self.original, "ignore_index", None)
+        target = kwargs.get("target", args[1] if len(args) > 1 else None)
+        if ignored is not None and isinstance(target, Tensor) and not target.is_floating_point():
+            return (target != ignored).reshape(examples, -1).sum(1).clamp(min=1)
+        return max(terms.numel() // examples, 1)
+
+    def _refuse_mixing(self, losses: Tensor) -> None:
+        """Raise unless loss i depends on example i's outputs alone. See Note [Probing]."""
+        examples = len(losses)
+        for kept in kept_examples(examples, rounds_for(examples)).to(losses.device):
+            arrivals = self._tape.anchors.trial(losses, kept.to(losses))
+            for gradient in tensors_in([gradients for _, gradients in arrivals]):
+                if gradient.dim() == 0 or len(gradient) % examples or not gradient.numel():
+                    continue  # the backward refuses such an output
+                if reaches_silenced(live_rows(gradient, 1), Rows(0), kept):
+                    raise UnsupportedModelError(
+                        "one example's loss depends on another's output, as with in-batch "
+                        "negatives or a time-major flattening, so it has no gradient of its own; "
+                        "make each loss a function of its own example, with the examples first"
+                    )
+        self._schedule.done(self._tape.steps)

@@ -1,0 +1,198 @@
+"""The job's settings: a YAML file, then KEY=VALUE overrides, checked as a whole."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.text import read_lines
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+BYTE_TRANSFORMER = "byte-transformer"
+PYTHON_REFERENCE = "builtin:python-reference"
+
+_NOISE_KEYS = ("target_epsilon", "noise_multiplier")
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(_Section):
+    name: Text  # BYTE_TRANSFORMER, or a Hugging Face causal language model's name or folder
+    width: Count = 64  # these three shape the byte transformer
+    layers: Count = 2
+    heads: Count = 4
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width, {self.width}, must be a multiple of heads, {self.heads}")
+        return self
+
+
+class DataConfig(_Section):
+    path: Text  # a text file with one record a line, or PYTHON_REFERENCE
+    eval_path: Text | None = None  # held-out records; without it they are split off `path`
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    max_length: Annotated[int, Field(ge=2)] = 128  # tokens; the rest of a record is cut off
+
+
+class TrainConfig(_Section):
+    steps: Count
+    batch_size: Count  # expected, over all ranks
+    max_physical_batch_size: Count = 64  # per rank
+    learning_rate: Positive
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    weight_decay: NonNegative = 0.0
+
+
+class PrivacyConfig(_Section):
+    target_epsilon: Positive | None = None
+    noise_multiplier: Positive | None = None
+    delta: Fraction
+    max_grad_norm: Positive
+
+    @model_validator(mode="after")
+    def _check_noise(self) -> Self:
+        if (self.target_epsilon is None) == (self.noise_multiplier is None):
+            raise ValueError("set exactly one of target_epsilon and noise_multiplier")
+        return self
+
+
+class ParallelConfig(_Section):
+    strategy: Literal["fsdp", "ddp"] = "fsdp"
+
+
+class PrecisionConfig(_Section):
+    dtype: Literal["bf16", "bfloat16", "fp32", "float32"] = "bf16"
+
+
+class Config(_Section):
+    version: Annotated[int, Field(ge=1, le=1)] = 1  # of this format
+    output_dir: Text | None = None  # the default is a new folder under runs/
+    nproc: Count | None = None  # the default is one rank per GPU, or two on the CPU
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # without it the key is the system's
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    privacy: PrivacyConfig
+    parallel: ParallelConfig = ParallelConfig()
+    precision: PrecisionConfig = PrecisionConfig()
+
+
+def shipped_configs() -> dict[str, Path]:
+    """Return the configs that come with the package, by name."""
+    here = Path(__file__).parent
+    folder = here / "configs" if (here / "configs").is_dir() else here.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """Return the config in the file, or of the name, `source`, with `overrides` applied."""
+    path = Path(source) if Path(source).is_file() else shipped_configs().get(source)
+    if path is None:
+        names = ", ".join(shipped_configs())
+        raise JobError(f"no config file {source}; give a YAML file, or one of: {names}")
+    settings = _parse(path)
+    given = _parse_overrides(overrides)
+    if any(f"privacy.{key}" in given for key in _NOISE_KEYS):  # either replaces the file's choice
+        settings = {
+            k: v for k, v in settings.items() if k.removeprefix("privacy.") not in _NOISE_KEYS
+        }
+    try:
+        return Config.model_validate(_nest(settings | given))
+    except ValidationError as error:
+        raise JobError("; ".join(_explain(problem) for problem in error.errors())) from None
+
+
+def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Yield every dotted key."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from config_keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def _parse(path: Path) -> dict[str, str | None]:
+    """Return the file's values by dotted key, as text: YAML would read `on` or `1e-5` its own way."""
+    try:
+        root = yaml.compose("\n".join(read_lines(path)), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else str(path)
+        raise JobError(f"{place}: not valid YAML ({getattr(error, 'problem', error)})") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise JobError(f"{path} must hold `key: value` lines, as configs/quickstart.yaml does")
+    settings: dict[str, str | None] = {}
+
+    def read(mapping: yaml.MappingNode, prefix: str) -> None:
+        for name, node in mapping.value:
+            key, place = f"{prefix}{name.value}", f"{path}, line {name.start_mark.line + 1}: "
+            is_section = any(known.startswith(f"{key}.") for known in config_keys())
+            if is_section and isinstance(node, yaml.MappingNode):
+                read(node, f"{key}.")
+            elif not (is_section and node.tag.endswith(":null")):
+                _require_known(key, place)
+                if not isinstance(node, yaml.ScalarNode):
+                    raise JobError(f"{place}{key} takes a single value")
+                if key in settings:
+                    raise JobError(f"{place}{key} is set twice; keep one")
+                settings[key] = None if node.tag.endswith(":null") else node.value
+
+    read(root, "")
+    return settings
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:
+    given = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise JobError(
+                f"an override must be KEY=VALUE, such as train.steps=50, got {override!r}"
+            )
+        _require_known(key, "")
+        given[key] = None if value == "null" else value
+    return given
+
+
+def _require_known(key: str, place: str) -> None:
+    keys = list(config_keys())
+    if key in keys:
+        return
+    if inside := [known for known in keys if known.startswith(f"{key}.")]:
+        raise JobError(f"{place}{key} is a section; set one of {', '.join(inside)}")
+    close = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
+    close = close or difflib.get_close_matches(key, keys, n=1)
+    hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(keys)}"
+    raise JobError(f"{place}unknown config key {key}; {hint}")
+
+
+def _nest(settings: dict[str, str | None]) -> dict[str, Any]:
+    """Return the sections. Null stands for a key's default."""
+    nested: dict[str, Any] = {key.split(".")[0]: {} for key in config_keys() if "." in key}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        if value is not None:
+            (nested[section] if section else nested)[name] = value
+    return nested
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{key} is missing; set it in the config, or add {key}=... to the command"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    return f"{key} {problem['msg'].removeprefix('Input ')}, got {problem['input']!r}"

@@ -1,0 +1,192 @@
+"""One rank's part of the training job. It uses the library's public surface alone."""
+
+import datetime
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader
+
+from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
+from fsdp_dp.job.batches import IGNORED, Examples, collate
+from fsdp_dp.job.config import Config
+from fsdp_dp.job.language_models import LanguageModel, load_language_model
+from fsdp_dp.job.records import load_records
+from fsdp_dp.job.report import Report, prepare_output_dir
+
+_TIMEOUT = datetime.timedelta(minutes=15)
+
+
+def train(config: Config, name: str) -> None:
+    """Run the job on this rank, which torchrun has started."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
+    else:
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+    # The report says the first. The second is about writes in place to logits, and there are none.
+    warnings.filterwarnings("ignore", "This ε holds only while the seed")
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    _Job(config, name, device).run()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+class _Job:
+    def __init__(self, config: Config, name: str, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.bf16 = config.precision.dtype in ("bf16", "bfloat16")
+        records = load_records(config)
+        if config.seed is not None:
+            torch.manual_seed(
+                config.seed + dist.get_rank()
+            )  # rank 0's weights, each its own dropout
+        self.model: LanguageModel = load_language_model(config)
+        self.examples = Examples(self.model.encode(records.train), config.data.max_length)
+        self.held_out = Examples(self.model.encode(records.held_out), config.data.max_length)
+        folder = prepare_output_dir(config, name) if dist.get_rank() == 0 else None
+        self.report = Report(folder, config.train.steps)
+        self.engine = PrivacyEngine(secure_mode=config.seed is None, seed=config.seed)
+        self._wrap(self.model.module)
+        self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
+
+    def run(self) -> None:
+        config, report = self.config, self.report
+        report.say(
+            f"{config.model.name} on {dist.get_world_size()} x {self.device.type}, "
+            f"{config.parallel.strategy}, {config.precision.dtype}, "
+            f"noise multiplier {self.optimizer.noise_multiplier:.3f}\n"
+            f"{len(self.examples)} training records ({self.examples.cut} cut to "
+            f"{config.data.max_length} tokens), {len(self.held_out)} held out"
+        )
+        self._evaluate(0)
+        self.model.module.train()
+        schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
+        for step, loss in zip(range(1, config.train.steps + 1), self._steps(), strict=False):
+            report.step(step, loss, schedule.get_last_lr()[0])
+            schedule.step()
+        self._evaluate(config.train.steps)
+        state = _gathered_state(self.model.module)
+        report.finish(lambda folder: self.model.save(state, folder), self._privacy_record())
+
+    def _wrap(self, module: nn.Module) -> None:
+        if self.config.parallel.strategy == "ddp":
+            DPDDP(module.to(self.device), high_precision_layers=nn.LayerNorm)
+            return
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        FSDP2Wrapper(
+            module, mp_policy=policy if self.bf16 else None, high_precision_layers=nn.LayerNorm
+        )
+
+    def _make_private(self, module: nn.Module) -> tuple[Any, ...]:
+        train, privacy = self.config.train, self.config.privacy
+        arguments: dict[str, Any] = {
+            "module": module,
+            "optimizer": torch.optim.AdamW(
+                module.parameters(), lr=train.learning_rate, weight_decay=train.weight_decay
+            ),
+            "criterion": nn.CrossEntropyLoss(ignore_index=IGNORED),
+            "data_loader": DataLoader(self.examples, train.batch_size, collate_fn=collate),
+            "max_grad_norm": privacy.max_grad_norm,
+            "max_physical_batch_size": train.max_physical_batch_size,
+        }
+        if privacy.noise_multiplier is not None:
+            return self.engine.make_private(noise_multiplier=privacy.noise_multiplier, **arguments)[
+                1:
+            ]
+        assert privacy.target_epsilon is not None
+        return self.engine.make_private_with_epsilon(
+            target_epsilon=privacy.target_epsilon,
+            target_delta=privacy.delta,
+            steps=train.steps,
+            **arguments,
+        )[1:]
+
+    def _rate_factor(self, done: int) -> float:
+        """Rise linearly over the warm-up, then fall linearly towards zero."""
+        steps, warmup = self.config.train.steps, self.config.train.warmup_steps
+        if done < warmup:
+            return (done + 1) / warmup
+        return (steps - done) / max(1, steps - warmup)
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        autocast = self.bf16 and self.config.parallel.strategy == "ddp"
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
+            return self.model.logits(inputs.to(self.device))
+
+    def _steps(self) -> Iterator[float | None]:
+        """Take optimizer steps for as long as asked, and yield each one's mean loss."""
+        totals = torch.zeros(2, device=self.device)
+        while True:
+            for inputs, targets in self.loader:
+                self.optimizer.zero_grad()
+                loss = self.criterion(
+                    self._logits(inputs).flatten(0, 1), targets.to(self.device).flatten()
+                )
+                loss.backward()
+                self.optimizer.step()
+                totals[0] += loss.detach() * len(inputs)
+                totals[1] += len(inputs)
+                if not self.optimizer.accumulating:
+                    yield _mean_over_ranks(totals)
+                    totals.zero_()
+
+    @torch.no_grad()
+    def _evaluate(self, step: int) -> None:
+        """Report the loss per held-out token, with each record counted once."""
+        self.model.module.eval()
+        rank, world = dist.get_rank(), dist.get_world_size()
+        at_once = self.config.train.max_physical_batch_size * world
+        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
+        for first in range(0, len(self.held_out), at_once):
+            mine = range(first + rank, min(first + at_once, len(self.held_out)), world)
+            inputs, targets = collate([self.held_out[i] for i in mine or [0]])
+            logits = self._logits(inputs)  # a sharded model runs on every rank, needed or not
+            if mine:
+                targets = targets.to(self.device).flatten()
+                totals[0] += F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
+                totals[1] += (targets != IGNORED).sum()
+        if (loss := _mean_over_ranks(totals)) is not None:
+            self.report.held_out(step, loss)
+
+    def _privacy_record(self) -> dict[str, Any]:
+        train, privacy = self.config.train, self.config.privacy
+        return {
+            "epsilon": self.engine.get_epsilon(privacy.delta),
+            "delta": privacy.delta,
+            "steps": train.steps,
+            "noise_multiplier": self.optimizer.noise_multiplier,
+            "max_grad_norm": privacy.max_grad_norm,
+            "sample_rate": train.batch_size / len(self.examples),
+            "sampler": "poisson",
+            "adjacency": "add-or-remove",
+            "unit": "record",
+            "accountant": "prv",
+            "randomness": "system" if self.config.seed is None else "seed",
+        }
+
+
+def _mean_over_ranks(totals: Tensor) -> float | None:
+    dist.all_reduce(totals)
+    total, count = totals.tolist()
+    return total / count if count else None
+
+
+def _gathered_state(module: nn.Module) -> dict[str, Tensor]:
+    """Return the whole state on rank 0's CPU, with tied entries still one tensor."""
+    gathered: dict[int, Tensor] = {}
+    state = module.state_dict(keep_vars=True)
+    for tensor in {id(tensor): tensor for tensor in state.values()}.values():
+        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+        if dist.get_rank() == 0:
+            gathered[id(tensor)] = whole.to("cpu", copy=True)
+    return {name: gathered[id(tensor)] for name, tensor in state.items() if gathered}

@@ -1,0 +1,162 @@
+"""The optimizer that `make_private` returns."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fsdp_dp.clipping.flat import ClippedSum
+from fsdp_dp.clipping.tape import Tape
+from fsdp_dp.parallel.accumulator import Accumulator
+from fsdp_dp.parallel.layout import Layout
+from fsdp_dp.privacy.ledger import Ledger
+from fsdp_dp.privacy.noise import Noise
+from fsdp_dp.privacy.plan import Plan
+
+
+class PrivateOptimizer(Optimizer):
+    """Steps the user's optimizer on noised sums of clipped gradients, and on nothing else.
+
+    Parameter groups, state and hooks are the wrapped optimizer's, so a learning-rate scheduler may
+    be built on either.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        *,
+        model: nn.Module,
+        layout: Layout,
+        plan: Plan,
+        ledger: Ledger,
+        noise: Noise,
+    ) -> None:
+        self.original_optimizer = optimizer
+        self._layout, self._plan, self._ledger, self._noise = layout, plan, ledger, noise
+        self._accumulator = Accumulator(layout)
+        self._rates_in_draw: list[float] | None = None
+        self.tape = Tape(model, layout, plan, self._accumulate)
+        self._clear_gradients()
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self._plan.noise_multiplier
+
+    @property
+    def max_grad_norm(self) -> float:
+        return self._plan.max_grad_norm
+
+    @property
+    def expected_batch_size(self) -> int:
+        """The batch size that was asked for, over all ranks."""
+        return self._plan.batch_size
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether the last `step()` only added a micro-batch, with more of its draw to come."""
+        return self._ledger.mid_draw
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Apply the noised sum, unless the draw has further micro-batches."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        check_optimizer(self.original_optimizer, self._layout)
+        self._check_rates()
+        self._drop_abandoned_draw()
+        if not self._ledger.settle():
+            self._rates_in_draw = self._rates()
+            return loss
+        self._rates_in_draw = None
+        self.tape.steps += 1
+        self._layout.reshard()
+        self._clear_gradients()
+        self._accumulator.release(self._noise.next_step(self._plan.noise_std), self._plan.divisor)
+        if isinstance(self.original_optimizer, torch.optim.SparseAdam):
+            for piece in self._layout.slices:
+                if piece.parameter.grad is not None:
+                    piece.parameter.grad = piece.parameter.grad.to_sparse(1)
+        self.original_optimizer.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the last step's noised gradients. The sum for the coming step is out of reach."""
+        self.original_optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.original_optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.original_optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.original_optimizer.load_state_dict(state_dict)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original_optimizer":
+            raise AttributeError(name)
+        return getattr(self.original_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("noise_multiplier", "max_grad_norm", "expected_batch_size"):
+            raise AttributeError(f"{name} is fixed; call make_private again to change it")
+        shared = name in ("param_groups", "state", "defaults")
+        object.__setattr__(self.original_optimizer if shared else self, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a private optimizer holds the noise key; save optimizer.state_dict()")
+
+    def _accumulate(self, clipped: ClippedSum, examples: int) -> None:
+        self._drop_abandoned_draw()
+        self._ledger.note_pass(examples)
+        self._accumulator.add(clipped.take)
+
+    def _drop_abandoned_draw(self) -> None:
+        if self._ledger.drop_abandoned_draw():
+            self._accumulator.discard()
+            self._rates_in_draw = None
+
+    def _clear_gradients(self) -> None:
+        for piece in self._layout.slices:
+            piece.parameter.grad = None
+
+    def _rates(self) -> list[float]:
+        return [float(group.get("lr") or 0) for group in self.param_groups]
+
+    def _check_rates(self) -> None:
+        if self._rates_in_draw is not None and self._rates_in_draw != self._rates():
+            raise RuntimeError(
+                "the learning rate changed between two micro-batches of one draw. Their number "
+                "depends on the data, so the schedule would too; write "
+                "`if not optimizer.accumulating: scheduler.step()`"
+            )
+
+
+def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:
+    """Raise unless `optimizer` can run on the gradients that the engine writes, and on no others."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
+    covered = {id(piece.parameter) for piece in layout.slices}
+    for number, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            if id(parameter) not in covered:
+                raise ValueError(
+                    f"the optimizer's group {number} holds a parameter of shape "
+                    f"{tuple(parameter.shape)} that is stale or not the model's. Sharding replaces "
+                    "the parameters, so build the optimizer after FSDP2Wrapper or fully_shard, "
+                    "from model.parameters()"
+                )
+
+
+def refuse_closure(optimizer: Optimizer) -> None:
+    """Raise if `optimizer` evaluates the loss itself, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ValueError(
+            f"{type(optimizer).__name__} needs a closure, through which it would see the loss with "
+            "no noise; use an optimizer that needs only gradients, such as SGD or AdamW"
+        )

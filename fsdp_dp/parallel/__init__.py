@@ -1,0 +1,1 @@
+"""Sharding, replication and gradient reduction: the only code that knows the strategy."""

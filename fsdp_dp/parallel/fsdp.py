@@ -1,0 +1,153 @@
+"""FSDP2Wrapper: the model's parameters split over the ranks, block by block."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from fsdp_dp.parallel.blocks import find_blocks, has_forward, self_contained
+from fsdp_dp.parallel.ddp import require_unwrapped
+from fsdp_dp.parallel.ranks import (
+    Ranks,
+    adopt_first_ranks_state,
+    communication_device,
+    require_process_group,
+)
+from fsdp_dp.precision.dtypes import HALF
+from fsdp_dp.precision.layers import compute_in_fp32, outermost
+from fsdp_dp.selection import Selection, select_modules
+
+M = TypeVar("M", bound=nn.Module)
+
+_FP32_GROUP = "_fsdp_dp_fp32_group"
+
+
+def FSDP2Wrapper(
+    model: M,
+    *,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    high_precision_layers: Selection | None = None,
+    blocks: Selection | None = None,
+    mesh: DeviceMesh | None = None,
+    opacus_high_precision_layers: Selection | None = None,
+) -> M:
+    """Shard `model` with FSDP2, in place, starting from rank 0's weights.
+
+    Build the optimizer afterwards: sharding replaces the parameter objects.
+
+    Args:
+        model: The model, on the CPU or on this rank's device.
+        mp_policy: The dtypes to compute in. The default is the parameters' own.
+        high_precision_layers: Types, names or modules that compute in fp32 and hand their output
+            on in the policy's `param_dtype`.
+        blocks: Types, names or modules that are each gathered and freed as one. The default is
+            the entries of the model's outermost `ModuleList`s and `Sequential`s.
+        mesh: The ranks to shard over, or (replicas, shards) for HSDP. The default is all ranks.
+        opacus_high_precision_layers: Opacus' name for `high_precision_layers`.
+    """
+    require_process_group("FSDP2Wrapper")
+    require_unwrapped(model, "FSDP2Wrapper")
+    policy = MixedPrecisionPolicy() if mp_policy is None else mp_policy
+    if not isinstance(policy, MixedPrecisionPolicy):
+        raise TypeError(
+            f"mp_policy must be a torch.distributed.fsdp.MixedPrecisionPolicy, got {policy!r}"
+        )
+    if high_precision_layers is None:
+        high_precision_layers = opacus_high_precision_layers or ()
+    elif opacus_high_precision_layers is not None:
+        raise ValueError("pass high_precision_layers or opacus_high_precision_layers, not both")
+    layers = outermost(select_modules(model, high_precision_layers, "high_precision_layers"))
+    if policy.param_dtype not in HALF and all(p.dtype not in HALF for p in model.parameters()):
+        apart = []  # they are gathered in full precision anyway
+    else:
+        apart = _with_own_parameters(layers, model)
+    chosen = _choose_blocks(model, blocks)
+    if mesh is None:
+        mesh = init_device_mesh(communication_device(model, None).type, (dist.get_world_size(),))
+    adopt_first_ranks_state(model, Ranks.of_mesh(mesh))
+
+    for layer in layers:
+        compute_in_fp32(layer, output_dtype=policy.param_dtype)
+    fp32 = {parameter for layer in apart for parameter in layer.parameters()}
+    inner_policy = dataclasses.replace(policy, output_dtype=None)
+    for block in reversed(chosen):  # children before their parents
+        if not fp32.issuperset(block.parameters()):
+            fully_shard(block, mesh=mesh, mp_policy=inner_policy, ignored_params=fp32)
+    fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params=fp32)
+    if apart:
+        _Fp32Group(apart).attach(model, mesh)
+    return model
+
+
+def fsdp_units(model: nn.Module) -> Iterator[FSDPModule]:
+    """Yield every module that holds a group of `model`'s sharded parameters."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            yield module
+        if _FP32_GROUP in vars(module):
+            yield vars(module)[_FP32_GROUP]
+
+
+def _choose_blocks(model: nn.Module, selection: Selection | None) -> list[nn.Module]:
+    if selection is None:
+        return self_contained(list(find_blocks(model)), model)
+    named = [block for block in select_modules(model, selection, "blocks") if block is not model]
+    for name, module in model.named_modules():
+        if not has_forward(module) and any(module is block for block in named):
+            raise ValueError(f"blocks names {name!r}, which is never called; name '{name}.*'")
+    return self_contained(named, model)
+
+
+def _with_own_parameters(layers: list[nn.Module], model: nn.Module) -> list[nn.Module]:
+    """Return the layers that have parameters, and raise if the rest of the model shares one."""
+    if any(layer is model for layer in layers):
+        raise ValueError("high_precision_layers matches the whole model; drop mp_policy instead")
+    inside = {part for layer in layers for part in layer.modules()}
+    theirs = {parameter for layer in layers for parameter in layer.parameters()}
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if module not in inside and parameter in theirs:
+                raise ValueError(
+                    f"{name} is tied to a parameter of a high-precision layer, and one tensor "
+                    f"cannot have two dtypes; add {prefix!r} to high_precision_layers"
+                )
+    return [layer for layer in layers if next(layer.parameters(), None) is not None]
+
+
+class _Fp32Group(nn.Module):
+    """One FSDP2 group for the parameters of all high-precision layers, wherever they sit.
+
+    FSDP2 gathers a group in one dtype, and a group per layer would cost collectives per layer.
+    This module stands outside the model's tree, so names and `state_dict` keys stay. Like the
+    root's group, it is gathered before the model's forward and freed after the backward.
+    """
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def attach(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        policy = MixedPrecisionPolicy(param_dtype=torch.float32)
+        fully_shard(self, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        model.register_forward_pre_hook(self._before_model)
+        model.register_forward_hook(self._after_model)
+        vars(model)[_FP32_GROUP] = self
+
+    def forward(self, get_output: Callable[[], Any]) -> Any:
+        return get_output()
+
+    def _before_model(self, model: nn.Module, args: Any) -> None:
+        cast(FSDPModule, self).unshard()
+
+    def _after_model(self, model: nn.Module, args: Any, output: Any) -> Any:
+        if not torch.is_grad_enabled():
+            cast(FSDPModule, self).reshard()
+            return output
+        # Returning the model's output from this module ties the group to the backward. As an
+        # argument, it would make FSDP2 free the group as soon as the backward starts.
+        return self(lambda: output)

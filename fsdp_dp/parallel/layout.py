@@ -1,0 +1,119 @@
+"""Reads off a model how its parameters lie on the ranks."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn.parallel import DistributedDataParallel
+
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.parallel.ddp import replicas_of
+from fsdp_dp.parallel.fsdp import fsdp_units
+from fsdp_dp.parallel.ranks import Axis, Ranks, communication_device
+
+
+@dataclass(frozen=True)
+class Slice:
+    """This rank's part of a parameter: a range of its elements in row-major order."""
+
+    name: str
+    parameter: nn.Parameter
+    unit: nn.Module | None  # the FSDP2 module that it is gathered with, if it is sharded
+    start: int
+    size: int
+    padded_size: int  # the same on all ranks, whereas the last ranks' `size` may be less, or zero
+
+    def as_gradient(self, values: Tensor) -> Tensor:
+        """Return the flat `values` of this slice as a tensor that can be the parameter's `grad`."""
+        whole: Tensor = self.parameter
+        local = whole.to_local() if isinstance(whole, DTensor) else whole
+        gradient = values.view(local.shape).to(local.device, local.dtype)
+        if not local.is_contiguous():  # fused optimizers need the parameter's memory format
+            gradient = local.new_empty_strided(local.shape, local.stride()).copy_(gradient)
+        if not isinstance(whole, DTensor):
+            return gradient
+        return DTensor.from_local(
+            gradient, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+        )
+
+
+class Layout:
+    """The ranks that train `model`, and this rank's slice of each parameter."""
+
+    def __init__(self, model: nn.Module) -> None:
+        _refuse_other_wrappers(model)
+        self._units = list(fsdp_units(model))
+        self.reshard()  # a forward without a backward leaves the root's parameters gathered
+        self.ranks = _ranks_of(model)
+        units = _units_by_parameter(model, None, {})
+        self.slices = [
+            _slice_of(name, parameter, units[parameter], self.ranks.shards)
+            for name, parameter in model.named_parameters()
+        ]
+        # The modules on whose call FSDP2 puts other parameter objects in place.
+        self.gathering_modules = [m for m in model.modules() if isinstance(m, FSDPModule)]
+
+    def reshard(self) -> None:
+        """Free any gathered parameters, so that the next forward sees the current weights."""
+        for unit in self._units:
+            unit.reshard()
+
+
+def _refuse_other_wrappers(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel | nn.DataParallel | FullyShardedDataParallel):
+            raise UnsupportedModelError(
+                f"{type(module).__name__} combines gradients before they are clipped; "
+                "wrap the plain model in fsdp_dp.DPDDP or fsdp_dp.FSDP2Wrapper instead"
+            )
+        if module is not model and replicas_of(module) is not None:
+            raise UnsupportedModelError(
+                "DPDDP wraps only a part of the model; wrap the module that make_private gets"
+            )
+
+
+def _ranks_of(model: nn.Module) -> Ranks:
+    meshes = {p.device_mesh: n for n, p in model.named_parameters() if isinstance(p, DTensor)}
+    if len(meshes) > 1:
+        raise UnsupportedModelError(
+            f"{' and '.join(meshes.values())} lie on different meshes; shard the model over one"
+        )
+    if meshes:
+        return Ranks.of_mesh(next(iter(meshes)))
+    if (replicas := replicas_of(model)) is not None:
+        return Ranks(communication_device(model, replicas.group), replicas)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        warnings.warn(
+            "The model is not wrapped in DPDDP or FSDP2Wrapper, so each rank trains a model of "
+            "its own, and the reported ε covers one of them.",
+            stacklevel=2,
+        )
+    return Ranks(next(model.parameters()).device)
+
+
+def _units_by_parameter(
+    module: nn.Module, unit: nn.Module | None, found: dict[nn.Parameter, nn.Module | None]
+) -> dict[nn.Parameter, nn.Module | None]:
+    unit = module if isinstance(module, FSDPModule) else unit
+    for parameter in module.parameters(recurse=False):
+        found.setdefault(parameter, unit)
+    for child in module.children():
+        _units_by_parameter(child, unit, found)
+    return found
+
+
+def _slice_of(name: str, parameter: nn.Parameter, unit: nn.Module | None, shards: Axis) -> Slice:
+    if not isinstance(parameter, DTensor):
+        return Slice(name, parameter, None, 0, parameter.numel(), parameter.numel())
+    if unit is None or parameter.placements not in ((Shard(0),), (Replicate(), Shard(0))):
+        raise UnsupportedModelError(
+            f"{name} is placed as {parameter.placements}; only FSDP2's sharding along the first "
+            "dimension is supported, so drop tensor parallelism and shard_placement_fn"
+        )
+    padded = math.ceil(parameter.shape[0] / shards.size) * math.prod(parameter.shape[1:])
+    start = min(shards.index * padded, parameter.numel())
+    return Slice(name, parameter, unit, start, min(padded, parameter.numel() - start), padded)

@@ -1,0 +1,146 @@
+"""The set of ranks that train one model, and the small messages between them."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One direction of the grid of ranks. Without a group it is this rank alone."""
+
+    group: dist.ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    @property
+    def index(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A grid of `replicas` copies of the model, each split over `shards` ranks.
+
+    One process is 1 × 1, DP-DDP is n × 1, FSDP2 is 1 × n and HSDP is anything between.
+    """
+
+    device: torch.device
+    replicas: Axis = Axis()
+    shards: Axis = Axis()
+
+    @classmethod
+    def of_mesh(cls, mesh: DeviceMesh) -> "Ranks":
+        if mesh.ndim > 2:
+            raise ValueError(
+                f"mesh must have one dimension (FSDP2) or two (HSDP), got {mesh.ndim}; "
+                "slice out its data-parallel dimensions"
+            )
+        replicas = Axis(mesh.get_group(0)) if mesh.ndim == 2 else Axis()
+        return cls(current_device(mesh.device_type), replicas, Axis(mesh.get_group(mesh.ndim - 1)))
+
+    @property
+    def size(self) -> int:
+        return self.replicas.size * self.shards.size
+
+    @property
+    def index(self) -> int:
+        return self.replicas.index * self.shards.size + self.shards.index
+
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        """The groups over which a collective must run, in turn, to span all ranks."""
+        axes = (self.shards, self.replicas)
+        return [axis.group for axis in axes if axis.group is not None and axis.size > 1]
+
+    def broadcast_(self, tensor: Tensor) -> None:
+        """Overwrite `tensor`, on whichever device it lies, with the first rank's."""
+        if not self.groups:
+            return
+        staged = tensor.detach().to(self.device).contiguous()
+        for group in self.groups:
+            dist.broadcast(staged.view(-1).view(torch.uint8), group=group, group_src=0)
+        tensor.detach().copy_(staged)
+
+    def first_ranks_bytes(self, message: bytes) -> bytes:
+        """Return the first rank's `message`, which must be equally long on all ranks."""
+        tensor = torch.tensor(list(message), dtype=torch.uint8)
+        self.broadcast_(tensor)
+        return bytes(tensor.tolist())
+
+    def differs(self, message: bytes) -> list[bool]:
+        """Tell every rank, for each byte of `message`, whether any two ranks disagree on it."""
+        values = torch.tensor(list(message), dtype=torch.int32, device=self.device)
+        extremes = torch.stack([values, -values])
+        for group in self.groups:
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, group=group)
+        return (extremes[0] != -extremes[1]).tolist()
+
+    def most_among_shards(self, count: int) -> int:
+        """Return the largest `count` among the ranks that must run each backward together."""
+        if self.shards.size == 1:
+            return count
+        tensor = torch.tensor([count], dtype=torch.int32, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.shards.group)
+        return int(tensor.item())
+
+
+def current_device(device_type: str) -> torch.device:
+    """Return this process's device of the given type."""
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device_type, torch.get_device_module(device_type).current_device())
+
+
+def communication_device(model: nn.Module, group: dist.ProcessGroup | None) -> torch.device:
+    """Return the device on which `group` can exchange the model's tensors."""
+    for parameter in model.parameters():
+        if parameter.device.type not in ("cpu", "meta"):
+            return parameter.device
+    if dist.get_backend(group) != dist.Backend.NCCL:
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # else all ranks would take GPU 0
+    return current_device("cuda")
+
+
+def require_process_group(wrapper: str) -> None:
+    """Raise unless `torch.distributed` is set up."""
+    if not dist.is_initialized():
+        raise RuntimeError(
+            f"{wrapper} needs a process group: start the script with torchrun and call "
+            "torch.distributed.init_process_group() first. On one process, pass the plain module "
+            "to make_private"
+        )
+
+
+def adopt_first_ranks_state(model: nn.Module, ranks: Ranks) -> None:
+    """Overwrite the model's parameters and buffers with the first rank's."""
+    state = [*model.named_parameters(), *model.named_buffers()]
+    outline = [(name, tuple(t.shape), t.dtype, t.is_meta) for name, t in state]
+    require_agreement(ranks, {"the model's parameters and buffers": outline})
+    for _, tensor in state:
+        if not tensor.is_meta and tensor.numel():
+            ranks.broadcast_(tensor)
+
+
+def require_agreement(ranks: Ranks, facts: dict[str, object]) -> None:
+    """Raise on every rank unless each fact has the same `repr` on all of them."""
+    if ranks.size == 1:
+        return
+    width = 8
+    digests = [hashlib.sha256(repr(fact).encode()).digest()[:width] for fact in facts.values()]
+    differs = ranks.differs(b"".join(digests))
+    disputed = [name for i, name in enumerate(facts) if any(differs[i * width : (i + 1) * width])]
+    if disputed:
+        raise ValueError(
+            f"the ranks disagree about {', '.join(disputed)}; give every rank the same model, "
+            "the whole data set and the same privacy settings"
+        )

@@ -1,0 +1,1 @@
+"""Which layers compute in which dtype."""

@@ -1,0 +1,47 @@
+"""Casts between the compute dtype and the wide dtype in which sums are kept."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.trees import map_tensors
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype of norms, sums and noise for values of `dtype`: fp32, or wider."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Return a half-precision tensor in fp32, and any other as it is."""
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
+    """Return `tree` with its floating-point tensors in `dtype`."""
+    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype to which autocast now lowers matrix products on `device`, if it is on."""
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
+@contextmanager
+def full_precision_products() -> Iterator[None]:
+    """Make fp32 matrix products true fp32, whatever TF32 or bf16 shortcut the user has allowed."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    lowered = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
+    for backend, _ in lowered:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, setting in lowered:
+            backend.fp32_precision = setting

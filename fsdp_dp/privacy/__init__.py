@@ -1,0 +1,1 @@
+"""What the guarantee rests on besides clipping: plan, keys, noise, sampling and accounting."""

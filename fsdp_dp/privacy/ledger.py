@@ -1,0 +1,147 @@
+"""Matches the loop's backward passes to the loader's batches, and charges each step for them."""
+
+import warnings
+from collections import deque
+from dataclasses import dataclass
+
+from fsdp_dp.privacy.accounting import Accountant
+from fsdp_dp.privacy.plan import Plan
+from fsdp_dp.privacy.sampling import Epochs
+
+
+@dataclass(eq=False)
+class Epoch:
+    """One loop over the loader."""
+
+    trained_on: bool = False
+    charged: bool = False
+    exhausted: bool = False
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Part `part` of `parts` of this rank's share of one draw."""
+
+    epoch: Epoch
+    draw: int
+    part: int
+    parts: int
+    size: int
+
+
+class Ledger:
+    """Charges a step as sampled only if it used the loader's next draw, whole and once.
+
+    Batches are recognised by their order and size. Whether a step is due depends on the order
+    alone, which is the same on every rank.
+    """
+
+    def __init__(self, plan: Plan, epochs: Epochs, ranks: int, accountant: Accountant) -> None:
+        self.epochs = epochs
+        self._plan = plan
+        self._ranks = ranks
+        self._accountant = accountant
+        self._waiting: deque[MicroBatch] = deque()  # handed out, not yet trained on
+        self._passes: list[int] = []  # the sizes of the backward passes since the last `settle`
+        self._open: list[MicroBatch] = []  # summed, while the rest of their draw is to come
+
+    @property
+    def mid_draw(self) -> bool:
+        return bool(self._open)
+
+    def hand_out(self, micro_batch: MicroBatch) -> None:
+        """Note that the loader has yielded a batch."""
+        if self._waiting and self._waiting[-1].epoch is not micro_batch.epoch:
+            # What another loop read is dropped, unless training reads ahead across an epoch's end.
+            self._waiting = deque(
+                b for b in self._waiting if b.epoch.exhausted and b.epoch.trained_on
+            )
+        self._waiting.append(micro_batch)
+
+    def drop_abandoned_draw(self) -> bool:
+        """Tell whether the loop left a draw unfinished. The caller must then discard its sum."""
+        if not self._open or self._passes or not self._waiting or self._waiting[0].part > 0:
+            return False
+        warnings.warn(
+            "The loop left a draw after some of its micro-batches, so they are discarded. Leave "
+            "the loop only when optimizer.accumulating is False.",
+            stacklevel=2,
+        )
+        self._open = []
+        return True
+
+    def note_pass(self, examples: int) -> None:
+        """Note a backward pass over this many examples."""
+        self._passes.append(examples)
+
+    def settle(self) -> bool:
+        """Account for the passes since the last call. Return whether a step is due, and charged."""
+        passes = self._passes
+        used = self._match(passes)
+        if used is None:
+            self._settle_unknown(passes)
+        else:
+            self._check_one_draw(self._open + used)
+            for micro_batch in used:
+                self._waiting.popleft()
+                micro_batch.epoch.trained_on = True
+            self._open += used
+            if used[-1].part + 1 == used[-1].parts:
+                self._charge(self._open)
+                self._open = []
+        self._passes = []
+        return not self._open
+
+    def _match(self, passes: list[int]) -> list[MicroBatch] | None:
+        first = [self._waiting[i] for i in range(min(len(passes) or 1, len(self._waiting)))]
+        if passes and [b.size for b in first] == passes:
+            return first
+        # The loop may cut a batch into pieces of its own, or skip the backward of an empty one.
+        if first and first[0].size == sum(passes):
+            return first[:1]
+        return None
+
+    def _check_one_draw(self, used: list[MicroBatch]) -> None:
+        if self._plan.poisson and len({(b.epoch, b.draw) for b in used}) > 1:
+            raise RuntimeError(
+                "one step summed two Poisson draws, which can hold an example twice; call "
+                "optimizer.step() after every backward, and get a larger batch from the loader's "
+                "batch_size with max_physical_batch_size"
+            )
+
+    def _settle_unknown(self, passes: list[int]) -> None:
+        if not passes:
+            raise RuntimeError(
+                "optimizer.step() has no new gradients to apply; call loss.backward() on the "
+                "model's output before each step"
+            )
+        if self._open or (self._waiting and self._waiting[0].parts > 1):
+            raise RuntimeError(
+                f"the model got {sum(passes)} examples, which is not the loader's next "
+                "micro-batch; with max_physical_batch_size, train on every batch that the loader "
+                "yields, empty ones too, in order"
+            )
+        if self._waiting:
+            self._waiting.popleft()
+        # Nothing is known of these batches, except that each is taken to hold an example once.
+        copies = self._ranks * len(passes)
+        self._accountant.charge_unsampled(self._plan.noise_multiplier, copies**2)
+        self._accountant.unknown_steps += 1
+
+    def _charge(self, used: list[MicroBatch]) -> None:
+        sigma = self._plan.noise_multiplier
+        if self._plan.poisson:
+            self._accountant.charge_sampled(sigma, self._plan.sample_rate)
+            return
+        # The worst-placed example may be in an epoch's first batch, so that step pays for it all.
+        epochs = {b.epoch for b in used}
+        cost = self.epochs.cost * sum(not epoch.charged for epoch in epochs)
+        for epoch in epochs:
+            epoch.charged = True
+        # Copies that the epochs' cost takes to be apart can meet when a step sums several batches.
+        both_ends = self.epochs.batches > 1 and {0, self.epochs.batches - 1} <= {
+            b.draw for b in used
+        }
+        if len(epochs) > 1 or both_ends:
+            cost += (self.epochs.copies * len(epochs)) ** 2 - self.epochs.cost * len(epochs)
+        self._accountant.charge_unsampled(sigma, cost)

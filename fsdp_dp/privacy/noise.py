@@ -1,0 +1,60 @@
+"""Gaussian noise as one logical tensor per parameter and step, the same on every rank."""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.privacy import gaussian
+from fsdp_dp.privacy.keys import Key
+
+_AddGaussian = Callable[[Tensor, float, Key, int, int], None]
+
+
+class Noise:
+    """Noise that is a pure function of (key, step, parameter name, element index).
+
+    No two steps of one engine share a value, and any rank can generate any slice alone.
+    """
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        self._steps = 0
+
+    def next_step(self, std: float) -> Callable[[Tensor, str, int], None]:
+        """Return a function that adds a fresh step's noise to a slice of a named parameter."""
+        step = self._steps
+        self._steps += 1
+
+        def add_noise(values: Tensor, name: str, start: int) -> None:
+            if std == 0:
+                return
+            on_gpu = values.is_cuda and values.dtype == torch.float32
+            add = _gpu_generator(values.device) if on_gpu else gaussian.add_gaussian_
+            add(values, std, self._key.derive(name), step, start)
+
+        return add_noise
+
+
+@functools.cache
+def _gpu_generator(device: torch.device) -> _AddGaussian:
+    """Return the Triton kernel if it gives the CPU's values on `device`, else the CPU's code."""
+    case = (1.0, Key.from_seed(0), 2**40 + 3, 2**33 + 5)
+    expected = torch.ones(5000, dtype=torch.float32, device="cpu")
+    actual = expected.to(device)
+    gaussian.add_gaussian_(expected, *case)
+    try:
+        from fsdp_dp.privacy.gaussian_triton import add_gaussian_
+
+        add_gaussian_(actual, *case)
+        torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
+    except Exception as error:  # no Triton, no compiler, an unsupported GPU, wrong values
+        warnings.warn(
+            f"The noise kernel does not work on {device} ({error!r}). The same noise is generated "
+            "on the CPU, which is much slower; install triton and a C compiler.",
+            stacklevel=2,
+        )
+        return gaussian.add_gaussian_
+    return add_gaussian_

@@ -1,0 +1,59 @@
+"""Walks over the nested containers that models take and return.
+
+torch's pytree treats unregistered dataclasses and mappings as leaves, and users' batches and
+outputs are often just that.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+
+def children(tree: Any) -> dict[Any, Any] | None:
+    """Return a container's entries by key, index or field name, and None for a leaf."""
+    if isinstance(tree, Mapping):
+        return dict(tree)
+    if isinstance(tree, list | tuple):
+        return dict(enumerate(tree))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
+
+
+def rebuild(tree: Any, entries: dict[Any, Any]) -> Any:
+    """Return a container of `tree`'s type that holds `entries`."""
+    if isinstance(tree, list | tuple):
+        kind: Any = type(tree)
+        return kind(*entries.values()) if hasattr(tree, "_fields") else kind(entries.values())
+    rebuilt = copy.copy(tree)
+    for key, value in entries.items():
+        if isinstance(tree, Mapping):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)  # frozen dataclasses too
+    return rebuilt
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    """Yield the tensors in `tree`, in the order in which `map_tensors` visits them."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif entries := children(tree):
+        for entry in entries.values():
+            yield from tensors_in(entry)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Return `tree` with `change` applied to each tensor. Unchanged containers are not copied."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    entries = children(tree)
+    if not entries:
+        return tree
+    mapped = {key: map_tensors(change, entry) for key, entry in entries.items()}
+    if all(mapped[key] is entry for key, entry in entries.items()):
+        return tree
+    return rebuild(tree, mapped)

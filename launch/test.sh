@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Usage: launch/test.sh [PYTEST ARGUMENTS]
+# Runs the tests in parallel, on CUDA and NCCL where those exist.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+cd "$root"
+exec "$python" -m pytest --numprocesses=auto --maxprocesses=4 "$@"

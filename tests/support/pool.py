@@ -1,0 +1,117 @@
+"""Worker processes that the multi-rank tests share."""
+
+import datetime
+import itertools
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import sys
+import time
+import traceback
+import warnings
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 180
+
+
+def configure_process():
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def device():
+    """Return this rank's device: a GPU wherever there is one for each rank.
+
+    With FSDP_DP_SHARE_GPU=1, ranks that outnumber the GPUs share the first, over gloo.
+    """
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    if torch.cuda.device_count() >= world or os.environ.get("FSDP_DP_SHARE_GPU") == "1":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class RankFailed(Exception):
+    pass
+
+
+class Pool:
+    def __init__(self, directory):
+        self._stores = (directory / f"store{n}" for n in itertools.count())
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["tests.support.models", "tests.support.training"])
+        self._workers = []
+        self._group = None
+
+    def run(self, world, function, *args, **kwargs):
+        """Return what `function` returns on each of `world` ranks. A failure or a hang raises."""
+        while len(self._workers) < world:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs, len(self._workers)))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        if self._group is None or self._group[0] != world:
+            self._group = (world, str(next(self._stores)))
+        pipes = [pipe for _, pipe in self._workers[:world]]
+        try:
+            for pipe in pipes:
+                pipe.send_bytes(pickle.dumps((self._group, function, args, kwargs)))
+            return _collect(pipes)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers, self._group = [], None
+
+
+def _collect(pipes):
+    results, deadline = {}, time.monotonic() + TIMEOUT
+    while waiting := [pipe for pipe in pipes if pipe not in results]:
+        ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+        if not ready:
+            raise TimeoutError(f"ranks {[pipes.index(pipe) for pipe in waiting]} hang")
+        for pipe in ready:
+            failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+            if failure:
+                raise RankFailed(f"rank {pipes.index(pipe)}:\n{failure}")
+    return [results[pipe] for pipe in pipes]
+
+
+def _serve(pipe, rank):
+    configure_process()
+    warnings.filterwarnings("ignore", "This . holds only while the seed")
+    joined = None
+    while True:
+        message = pipe.recv_bytes()
+        try:
+            group, function, args, kwargs = pickle.loads(message)
+            if group != joined:
+                _join(rank, *group)
+                joined = group
+            reply = pickle.dumps((None, function(*args, **kwargs)))
+        except BaseException:
+            reply = pickle.dumps((traceback.format_exc(), None))
+        pipe.send_bytes(reply)
+
+
+def _join(rank, world, store):
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    own_gpu = torch.cuda.device_count() >= world
+    if torch.cuda.is_available():
+        torch.cuda.set_device(rank if own_gpu else 0)
+    dist.init_process_group(
+        "nccl" if own_gpu else "gloo",
+        init_method=f"file://{store}",
+        rank=rank,
+        world_size=world,
+        timeout=datetime.timedelta(seconds=TIMEOUT),
+    )
