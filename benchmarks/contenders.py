@@ -75,7 +75,7 @@ def _step(model: nn.Module, optimizer: Any, criterion: Any, loader: DataLoader[A
 
     def step() -> None:
         tokens = next(batches).to(device)
-        logits = model(tokens[:, :-1]).logits
+        logits = model(tokens[:, :-1].contiguous()).logits
         loss = criterion(logits.flatten(0, 1), tokens[:, 1:].flatten(), shape=logits.shape)
         del logits
         loss.backward()

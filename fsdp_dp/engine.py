@@ -1,11 +1,12 @@
 """PrivacyEngine: wires the parts together.
 
-One step goes: `privacy.loader` draws a batch; `clipping.tape` records the forward, runs the backward
-and clips; `parallel.accumulator` sums over micro-batches and ranks; `optimizer` has
+One step goes: `privacy.loader` draws a batch; `clipping.tape` records the forward, runs the
+backward and clips; `parallel.accumulator` sums over micro-batches and ranks; `optimizer` has
 `privacy.ledger` charge the step, adds `privacy.noise` and calls the user's optimizer.
 """
 
 import dataclasses
+import inspect
 import numbers
 import warnings
 import weakref
@@ -116,7 +117,7 @@ class PrivacyEngine:
                 "max_physical_batch_size", max_physical_batch_size
             )
         criterion = _criterion_to_return(criterion, grad_sample_mode)
-        layout, data_loader, epochs = _inspect(module, data_loader, poisson_sampling)
+        layout, data_loader, epochs = _examine(module, data_loader, poisson_sampling)
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
@@ -176,18 +177,19 @@ class PrivacyEngine:
         """Like `make_private`, with the noise multiplier chosen to meet a privacy target.
 
         After `epochs` passes over the loader, or else `steps` optimizer steps, the engine's total ε
-        at `target_delta` is at most `target_epsilon`. `optimizer.noise_multiplier` shows the choice.
-        The other arguments are those of `make_private`.
+        at `target_delta` is at most `target_epsilon`. `optimizer.noise_multiplier` shows the
+        choice. The other arguments are those of `make_private`.
         """
         target = check.positive("target_epsilon", target_epsilon)
         delta = check.probability("target_delta", target_delta)
         if (epochs is None) == (steps is None):
             raise ValueError("give the length of training as either epochs or steps")
+        inspect.signature(self.make_private).bind_partial(**arguments)  # before the slow search
         if "noise_multiplier" in arguments:
             raise TypeError(
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
-        layout, _, epoch = _inspect(module, data_loader, poisson_sampling)
+        layout, _, epoch = _examine(module, data_loader, poisson_sampling)
         total = check.count("steps", steps) if epochs is None else check.count("epochs", epochs)
         total *= 1 if epochs is None else epoch.batches
 
@@ -241,7 +243,7 @@ class PrivacyEngine:
         self._draws = PoissonDraws(self._key.derive("sampling"))
 
 
-def _inspect(
+def _examine(
     module: nn.Module, loader: DataLoader[Any], poisson: bool
 ) -> tuple[Layout, DataLoader[Any], Epochs]:
     if not isinstance(module, nn.Module):

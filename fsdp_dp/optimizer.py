@@ -137,7 +137,7 @@ class PrivateOptimizer(Optimizer):
 
 
 def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:
-    """Raise unless `optimizer` can run on the gradients that the engine writes, and on no others."""
+    """Raise unless `optimizer` holds only parameters whose gradients the engine writes."""
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, got {type(optimizer).__name__}")
     covered = {id(piece.parameter) for piece in layout.slices}

@@ -33,7 +33,7 @@ Arrival = tuple[Call, tuple[Tensor | None, ...]]
 
 
 class Anchors:
-    """Calls `on_backward` once per backward, with the calls reached and their outputs' gradients."""
+    """Calls `on_backward` once per backward, with the calls it reached and their gradients."""
 
     def __init__(self, on_backward: Callable[[list[Arrival]], None]) -> None:
         self._on_backward = on_backward

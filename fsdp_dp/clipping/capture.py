@@ -15,22 +15,20 @@ from fsdp_dp.clipping.tap import Tap
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.trees import tensors_in
 
+
+def _operations(names: str) -> frozenset[Any]:
+    owners = (torch, Tensor)
+    return frozenset(getattr(o, name) for o in owners for name in names.split() if hasattr(o, name))
+
+
 # Their result has the first operand's values, and they read at most the others' dtype or device.
-_COPIES = frozenset(
-    getattr(Tensor, name)
-    for name in "to type_as type float double half bfloat16 contiguous clone".split()  # noqa: SIM905
-)
+_COPIES = _operations("to type_as type float double half bfloat16 contiguous clone")
 
 # With these, the data may decide where a row ends up.
-_INDEXING = frozenset(
-    getattr(owner, name)
-    for owner in (torch, Tensor)
-    for name in (
-        "__getitem__ __setitem__ gather take take_along_dim masked_select index_select index_add "
-        "index_add_ index_copy index_copy_ index_put index_put_ scatter scatter_ scatter_add "
-        "scatter_add_ masked_scatter masked_scatter_ repeat_interleave"
-    ).split()  # noqa: SIM905
-    if hasattr(owner, name)
+_INDEXING = _operations(
+    "__getitem__ __setitem__ gather take take_along_dim masked_select index_select index_add "
+    "index_add_ index_copy index_copy_ index_put index_put_ scatter scatter_ scatter_add "
+    "scatter_add_ masked_scatter masked_scatter_ repeat_interleave"
 )
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]

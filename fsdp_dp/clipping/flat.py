@@ -10,8 +10,8 @@ from fsdp_dp.clipping.gradients import ExampleGradients, Grams
 
 # A squared norm whose terms are this many times its size keeps about four digits in fp32.
 _MAX_CANCELLATION = 256
-# A float64 product is off by about 1e-16 of its terms, and by a different amount each time. Counting
-# this share of them into the norm keeps that error inside the bound.
+# A float64 product is off by about 1e-16 of its terms, and by a different amount each time.
+# Counting this share of them into the norm keeps that error inside the bound.
 _FLOAT64_SLACK = 1e-11
 
 

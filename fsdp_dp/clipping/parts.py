@@ -35,7 +35,7 @@ class Factors:
 
     @staticmethod
     def formed_is_cheaper(rows: int, p: int, d: int) -> bool:
-        """Tell whether gradients take no more memory, and no more arithmetic, than their factors."""
+        """Tell whether gradients take no more memory or arithmetic than their factors."""
         return p * d <= rows * (p + d)
 
     @property

@@ -82,7 +82,7 @@ class Probe:
         self._seen: dict[Use, Tensor] = {}
 
     def output_gradients(self, like: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Yield each round's gradients for outputs that hold the examples along their first axis."""
+        """Yield each round's gradients for outputs that hold the examples along axis 0."""
         random = [_random_like(tensor) for tensor in like]
         for kept in self._rounds:
             self._kept = kept.to(like[0].device)

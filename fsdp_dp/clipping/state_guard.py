@@ -18,7 +18,7 @@ _FORWARDS_COMPARED = 2
 class StateGuard:
     """Raises if a forward changes a parameter or buffer, or normalises by batch statistics.
 
-    Known culprits are stopped before they write. Other writes show in the tensors' version counters.
+    Known culprits are stopped before they write. Other writes show in the version counters.
     """
 
     def __init__(self, model: nn.Module) -> None:

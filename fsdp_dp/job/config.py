@@ -125,7 +125,7 @@ def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator
 
 
 def _parse(path: Path) -> dict[str, str | None]:
-    """Return the file's values by dotted key, as text: YAML would read `on` or `1e-5` its own way."""
+    """Return the file's values by dotted key, as text: YAML would misread `on` or `007`."""
     try:
         root = yaml.compose("\n".join(read_lines(path)), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:

@@ -72,7 +72,7 @@ class _Job:
         self.model.module.train()
         schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
         for step, loss in zip(range(1, config.train.steps + 1), self._steps(), strict=False):
-            report.step(step, loss, schedule.get_last_lr()[0])
+            report.step(step, loss, float(schedule.get_last_lr()[0]))
             schedule.step()
         self._evaluate(config.train.steps)
         state = _gathered_state(self.model.module)
@@ -186,7 +186,7 @@ def _gathered_state(module: nn.Module) -> dict[str, Tensor]:
     gathered: dict[int, Tensor] = {}
     state = module.state_dict(keep_vars=True)
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+        whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
         if dist.get_rank() == 0:
             gathered[id(tensor)] = whole.to("cpu", copy=True)
     return {name: gathered[id(tensor)] for name, tensor in state.items() if gathered}

@@ -34,7 +34,7 @@ class Accountant:
             self._sampled[sigma, rate] += steps
 
     def charge_unsampled(self, sigma: float, cost: int) -> None:
-        """Charge steps with no amplification; `cost` sums k² over steps with k copies of one example."""
+        """Charge steps with no amplification. One with k copies of an example costs k²."""
         if cost:
             self._mu_squared += cost / sigma**2 if sigma else math.inf
 
@@ -71,18 +71,28 @@ class Accountant:
             charge(trial, sigma)
             return trial.epsilon(delta)
 
-        low, high = 0.0, 1.0
-        while (reached := total(high)) > target:
-            low, high = high, 2 * high
-            if high > 2**20:
-                raise ValueError(f"no noise multiplier reaches target_epsilon = {target}; raise it")
-        while reached < 0.995 * target and high - low > 1e-6 * high:
-            middle = (low + high) / 2
-            if (epsilon := total(middle)) > target:
-                low = middle
-            else:
-                high, reached = middle, epsilon
-        return high
+        return _search(total, target)
+
+
+def _search(epsilon_at: Callable[[float], float], target: float) -> float:
+    """Return a σ whose ε is just under `target`. Only a σ that was seen to meet it is returned."""
+    low, high = 0.0, math.inf  # too little noise, and enough
+    sigma, slope, last = 1.0, -1.5, None
+    while high - low > 1e-6 * low:
+        epsilon = epsilon_at(sigma)
+        if 0.995 * target <= epsilon <= target:
+            return sigma
+        low, high = (sigma, high) if epsilon > target else (low, sigma)
+        if low > 2**20:
+            raise ValueError(f"no noise multiplier reaches target_epsilon = {target}; raise it")
+        # An evaluation takes about a second, and log ε is nearly linear in log σ: follow secants.
+        x, y = math.log(sigma), math.log(max(epsilon, 1e-9) / (0.9975 * target))
+        if last is not None:
+            slope = min((y - last[1]) / (x - last[0]), -0.01)
+        sigma, last = math.exp(x - max(-2.0, min(2.0, y / slope))), (x, y)
+        if not low < sigma < high:
+            sigma = (low + high) / 2 if high < math.inf else 2 * low
+    return high
 
 
 def _gaussian_epsilon(mu: float, delta: float) -> float:
@@ -116,8 +126,7 @@ def _prv_epsilon(history: _History, delta: float, rough: float) -> float:
 
     # Its grid has about span / error points. A larger error keeps it in memory, and stays a bound.
     steps = sum(count for _, _, count in history)
-    reach = _rdp_epsilon(history, delta / 4000) + 3
-    span = 2 * reach * math.sqrt(steps * math.log(12000 / delta) / 2)
+    span = 2 * (1.5 * rough + 3) * math.sqrt(steps * math.log(12000 / delta) / 2)
     error = max(0.01 * min(1.0, rough), span / _MAX_PRV_GRID)
     if not error < 1:  # Opacus' choice of domain is proven only below 1
         return math.inf

@@ -25,9 +25,8 @@ def add_gaussian_(values: Tensor, std: float, key: Key, counter: int, start: int
         )
 
 
-# Triton reads any annotation as a type to compile for, so only the constants carry one.
 @triton.jit
-def _quarter_round(a, b, c, d):
+def _quarter_round(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, ...]:
     a += b
     d ^= a
     d = (d << 16) | (d >> 16)
@@ -44,13 +43,14 @@ def _quarter_round(a, b, c, d):
 
 
 @triton.jit
-def _join4(a, b, c, d):
+def _join4(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     return tl.join(tl.join(a, c), tl.join(b, d))
 
 
 @triton.jit
-def _chacha20(block, k0, k1, k2, k3, k4, k5, k6, k7, n0, n1, LANES: tl.constexpr):
+def _chacha20(block: tl.tensor, words: tl.tuple, LANES: tl.constexpr) -> tl.tensor:
     """Return the 16 words of each of the keystream's blocks `block`, as (LANES, 16) int32."""
+    k0, k1, k2, k3, k4, k5, k6, k7, n0, n1 = words
     zero = tl.zeros((LANES,), tl.uint32)
     s0, s1, s2, s3 = zero + 0x61707865, zero + 0x3320646E, zero + 0x79622D32, zero + 0x6B206574
     s4, s5 = zero + k0.to(tl.uint32), zero + k1.to(tl.uint32)
@@ -70,13 +70,13 @@ def _chacha20(block, k0, k1, k2, k3, k4, k5, k6, k7, n0, n1, LANES: tl.constexpr
         x1, x6, x11, x12 = _quarter_round(x1, x6, x11, x12)
         x2, x7, x8, x13 = _quarter_round(x2, x7, x8, x13)
         x3, x4, x9, x14 = _quarter_round(x3, x4, x9, x14)
-    words = _join4(
+    output = _join4(
         _join4(x0 + s0, x4 + s4, x8 + s8, x12 + s12),
         _join4(x1 + s1, x5 + s5, x9 + s9, x13 + s13),
         _join4(x2 + s2, x6 + s6, x10 + s10, x14 + s14),
         _join4(x3 + s3, x7 + s7, x11 + s11, x15 + s15),
     )
-    return tl.reshape(words, (LANES, 16)).to(tl.int32)
+    return tl.reshape(output, (LANES, 16)).to(tl.int32)
 
 
 # Specialising on the key's words would write facts about them into Triton's cache on disk.
@@ -84,16 +84,20 @@ def _chacha20(block, k0, k1, k2, k3, k4, k5, k6, k7, n0, n1, LANES: tl.constexpr
     do_not_specialize=["start", "size", "k0", "k1", "k2", "k3", "k4", "k5", "k6", "k7", "n0", "n1"]
 )
 def _kernel(
-    values, std, start, size, k0, k1, k2, k3, k4, k5, k6, k7, n0, n1,
+    values: tl.tensor, std: tl.float32, start: tl.int64, size: tl.int64,
+    k0: tl.int32, k1: tl.int32, k2: tl.int32, k3: tl.int32,
+    k4: tl.int32, k5: tl.int32, k6: tl.int32, k7: tl.int32,
+    n0: tl.int32, n1: tl.int32,
     PAIRS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
+    words = (k0, k1, k2, k3, k4, k5, k6, k7, n0, n1)
     ROW_BLOCKS: tl.constexpr = PAIRS // 16
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     tile, column = start // (2 * PAIRS) + lane // ROW_BLOCKS, lane % ROW_BLOCKS
     block = tile * (3 * ROW_BLOCKS) + column
-    high = _chacha20(block, k0, k1, k2, k3, k4, k5, k6, k7, n0, n1, LANES)
-    low = _chacha20(block + ROW_BLOCKS, k0, k1, k2, k3, k4, k5, k6, k7, n0, n1, LANES)
-    angle = _chacha20(block + 2 * ROW_BLOCKS, k0, k1, k2, k3, k4, k5, k6, k7, n0, n1, LANES)
+    high = _chacha20(block, words, LANES)
+    low = _chacha20(block + ROW_BLOCKS, words, LANES)
+    angle = _chacha20(block + 2 * ROW_BLOCKS, words, LANES)
 
     fraction = ((low & 0x7FFFFFFF).to(tl.float32) + 0.5) * (2.0**-31)
     uniform = ((high & 0x7FFFFFFF).to(tl.float32) + fraction) * (2.0**-31)

@@ -1,0 +1,166 @@
+"""The reported ε is that of the loop that ran."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from opacus.accountants import RDPAccountant
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from fsdp_dp import PrivacyEngine
+from tests.support.pool import device
+from tests.support.training import privatise, wrap
+
+pytestmark = pytest.mark.filterwarnings("error:Some steps did not train")
+
+
+class Loop:
+    def __init__(self, strategy="single", size=40, sampler=False, accountant="rdp", **options):
+        self.engine = PrivacyEngine(seed=0, accountant=accountant)
+        data = torch.randn(size, 2)
+        loader = DataLoader(data, 12, sampler=DistributedSampler(data) if sampler else None)
+        self.model, self.optimizer, _, self.loader = privatise(
+            wrap(nn.Linear(2, 1), strategy),
+            loader,
+            engine=self.engine,
+            noise_multiplier=1,
+            **options,
+        )
+
+    def backward(self, x):
+        self.model(x.to(device())).sum().backward()
+
+    def train(self, batches):
+        for x in batches:
+            self.backward(x)
+            self.optimizer.step()
+        return self
+
+    @property
+    def epsilon(self):
+        return self.engine.get_epsilon(1e-5)
+
+
+def rdp(*history):
+    accountant = RDPAccountant()
+    accountant.history = list(history)
+    return pytest.approx(accountant.get_epsilon(1e-5), rel=1e-6)
+
+
+def one_ahead(batches):
+    batches = iter(batches)
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
+@pytest.mark.parametrize("micro", [None, 5])
+def test_reading_the_loader_costs_nothing_and_confuses_nothing(micro):
+    loop = Loop(max_physical_batch_size=micro)
+    next(iter(loop.loader))
+    list(loop.loader)
+    assert loop.epsilon == 0
+    for x in loop.loader:
+        loop.train([x])
+        list(loop.loader)  # an evaluation in the middle of an epoch
+    loop.train(one_ahead(x for _ in range(2) for x in loop.loader))
+    assert loop.epsilon == rdp((1, 0.3, 12))
+
+
+def test_the_loop_may_cut_a_batch_itself():
+    loop = Loop()
+    for x in loop.loader:
+        for piece in x.split(5):
+            loop.backward(piece)
+        loop.optimizer.step()
+    assert loop.epsilon == rdp((1, 0.3, 4))
+
+
+def test_batches_from_elsewhere_get_no_amplification():
+    loop = Loop()
+    batch = next(iter(loop.loader))
+    loop.train([batch, batch, torch.randn(3, 2)])
+    with pytest.warns(UserWarning, match="no amplification"):
+        assert loop.epsilon == rdp((1, 0.3, 1), (1, 1.0, 2))
+
+
+def test_two_draws_in_one_step_are_refused():
+    loop = Loop()
+    for x in itertools.islice(loop.loader, 2):
+        loop.backward(x)
+    for _ in range(2):  # catching the error does not make the sum usable
+        with pytest.raises(RuntimeError, match="two Poisson draws"):
+            loop.optimizer.step()
+    assert loop.model.weight.grad is None
+
+
+def test_a_second_step_on_the_same_gradients_is_refused():
+    loop = Loop()
+    loop.train(loop.loader)
+    with pytest.raises(RuntimeError, match="no new gradients"):
+        loop.optimizer.step()
+
+
+def test_a_skipped_micro_batch_is_refused():
+    loop = Loop(max_physical_batch_size=2)
+    with pytest.raises(RuntimeError, match="not the loader's next micro-batch"):
+        loop.train(x[:0] for x in loop.loader)
+
+
+def test_an_abandoned_draw_is_not_added_to_the_next():
+    def gradient_after(first_use):
+        torch.manual_seed(0)
+        loop = Loop(max_physical_batch_size=5)
+        first_use(loop, next(iter(loop.loader)))
+        for x in loop.loader:
+            if not loop.train([x]).optimizer.accumulating:
+                break
+        return loop.model.weight.grad
+
+    with pytest.warns(UserWarning, match="discarded"):
+        abandoned = gradient_after(lambda loop, x: loop.train([x]))
+    assert torch.equal(abandoned, gradient_after(lambda loop, x: None))
+
+
+def epsilon_of_fixed_batches(strategy, epochs=1, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loop = Loop(strategy, poisson_sampling=False, accountant="prv", **options)
+    for _ in range(epochs):
+        loop.train(loop.loader)
+    return loop.epsilon, any("reads the whole loader" in str(w.message) for w in caught)
+
+
+# One Gaussian mechanism at σ = 1 and δ = 1e-5, by squared sensitivity.
+GAUSSIAN = {1: 4.377, 2: 6.573, 4: 9.997}
+
+
+@pytest.mark.parametrize(
+    ("options", "cost"),
+    [
+        ({"sampler": True}, 1),
+        ({"sampler": True, "max_physical_batch_size": 5}, 1),
+        ({"sampler": True, "epochs": 2}, 2),
+        ({"sampler": True, "size": 41}, 2),  # padded with a copy, in another step
+        ({"sampler": True, "size": 11}, 4),  # padded with a copy, in the same step
+        ({"sampler": False}, 4),  # both ranks read everything
+    ],
+)
+def test_fixed_batches_are_charged_for_the_worst_placed_example(pool, options, cost):
+    for epsilon, warned in pool.run(2, epsilon_of_fixed_batches, "ddp", **options):
+        assert epsilon == pytest.approx(GAUSSIAN[cost], abs=2e-3)
+        assert warned == (not options["sampler"])
+
+
+def test_a_step_across_two_epochs_can_hold_an_example_twice():
+    loop = Loop(size=24, poisson_sampling=False)
+    batches = itertools.chain(loop.loader, loop.loader)
+    loop.train([next(batches)])
+    loop.backward(next(batches))
+    loop.backward(next(batches))
+    loop.optimizer.step()
+    assert loop.epsilon == rdp((1, 1.0, 4))

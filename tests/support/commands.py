@@ -1,0 +1,42 @@
+"""Runs commands, and ends all that they started if they overrun."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[2]
+RANKS = min(torch.cuda.device_count(), 2) or 2
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+
+
+def start(command, cwd):
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": paths, "FSDP_DP_PYTHON": sys.executable}
+    return subprocess.Popen(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=environment | {"OMP_NUM_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, timeout=400):
+    """Return the exit status and the output."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.terminate()  # torchrun passes it on to the ranks
+        process.communicate(timeout=60)
+        raise
+    return process.returncode, output
+
+
+def run(command, cwd):
+    status, output = finish(start(command, cwd))
+    assert status == 0, output
+    return output
