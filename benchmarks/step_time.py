@@ -46,11 +46,10 @@ def main() -> None:
     dist.init_process_group(backend, timeout=datetime.timedelta(minutes=5))
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     say(f"{dist.get_world_size()} × {hardware}, torch {torch.__version__}, {vars(options)}\n")
-    say("| Workload | Contender | Step (ms) | Ratio | Collectives | Bytes |")
-    say("|---|---|---|---|---|---|")
+    say("| Workload | Contender | Step (ms) | Ratio | Collectives | Bytes | Peak GPU memory |")
+    say("|---|---|---|---|---|---|---|")
     for workload in map(Workload.parse, options.workloads):
         compare(workload, options, device)
-        gc.collect()
     dist.destroy_process_group()
 
 
@@ -58,18 +57,25 @@ def compare(workload: Workload, options: argparse.Namespace, device: torch.devic
     policy = MixedPrecisionPolicy(torch.bfloat16 if options.bf16 else None, torch.float32)
     tokens = workload.tokens(options.size, 32 * workload.examples * dist.get_world_size())
     steps: dict[str, Step] = {}
+    peaks: dict[str, int] = {}
     for name, build in CONTENDERS.items():
         if name == "Opacus" and options.no_opacus:
             continue
+        gc.collect()
+        others = torch.cuda.memory_allocated() if device.type == "cuda" else 0
         try:
             step = build(workload.model(options.size, device), tokens, workload.examples, policy)
             for _ in range(WARM_UP):
                 step()
             steps[name] = step
+            if device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+                step()
+                peaks[name] = torch.cuda.max_memory_allocated() - others
         except Exception as error:
             if name != "Opacus":
                 raise
-            say(f"| {workload} | {name} | fails: {str(error).splitlines()[0][:80]} | | | |")
+            say(f"| {workload} | {name} | fails: {str(error).splitlines()[0][:80]} | | | | |")
 
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(options.repeats):
@@ -78,9 +84,10 @@ def compare(workload: Workload, options: argparse.Namespace, device: torch.devic
     baseline = statistics.median(times["non-private"])
     for name, step in steps.items():
         median, calls = statistics.median(times[name]), collectives(step)
+        memory = f"{peaks[name] / peaks['non-private']:.2f}×" if peaks else "none"
         say(
             f"| {workload} | {name} | {1000 * median:.0f} | {median / baseline:.2f}× "
-            f"| {len(calls)} | {sum(size for _, size in calls):,} |"
+            f"| {len(calls)} | {sum(size for _, size in calls):,} | {memory} |"
         )
 
 

@@ -10,8 +10,8 @@ data:
   max_length: 64
 
 train:
-  steps: 100
-  batch_size: 128
+  steps: 50
+  batch_size: 64
   max_physical_batch_size: 16
   learning_rate: 3e-4
   warmup_steps: 5

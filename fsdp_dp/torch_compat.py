@@ -1,8 +1,10 @@
 """Every use of a torch API that is private, or that differs between supported releases."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -25,6 +27,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def is_batch_norm(module: nn.Module) -> bool:
     """Tell whether `module` is any of torch's batch norms, lazy and synchronised ones included."""
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """Return a context in which no `TorchFunctionMode` sees, and so slows, the operations."""
+    return torch._C.DisableTorchFunction()
 
 
 def start_reduce_scatter(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:

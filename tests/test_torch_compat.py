@@ -23,6 +23,13 @@ def test_the_tables_are_live():
     assert buffers["running_mean"] is module.running_mean
 
 
+def test_no_mode_sees_unwatched_operations():
+    with torch.device("meta"):  # a TorchFunctionMode
+        with torch_compat.unwatched():
+            assert not torch.zeros(1).is_meta
+        assert torch.zeros(1).is_meta
+
+
 def test_every_batch_norm_is_recognised():
     kinds = [nn.BatchNorm3d(2), nn.SyncBatchNorm(2), nn.InstanceNorm1d(2), nn.LazyBatchNorm2d()]
     assert [torch_compat.is_batch_norm(kind) for kind in kinds] == [True, True, False, True]

@@ -19,6 +19,8 @@ class Rows:
         """Return a view (B, *shape) in which entry b holds example b's share of each axis."""
         if self.axis is None:
             return tensor.unsqueeze(0)
+        if self.axis == 0 and tensor.shape[0] == examples:
+            return tensor.unsqueeze(1)
         if self.interleaved:
             return tensor.unflatten(self.axis, (-1, examples)).movedim(self.axis + 1, 0)
         return tensor.unflatten(self.axis, (examples, -1)).movedim(self.axis, 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from fsdp_dp import torch_compat
 from fsdp_dp.clipping.anchor import Anchors, Arrival, Call
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.collector import Collector
@@ -101,7 +102,8 @@ class Tape:
                 f"the loss reaches the {use} other than through the model's output; "
                 "return every tensor that the loss needs from the model's forward"
             )
-        return self._listener(use, gradient, saved)
+        with torch_compat.unwatched():
+            return self._listener(use, gradient, saved)
 
     def _backward(self, arrivals: list[Arrival]) -> None:
         call, outputs, gradients = self._checked(arrivals)

@@ -51,7 +51,10 @@ def sharded_by_hand(model, x, y, bound):
     model.to(device())
     fully_shard(model[0], mesh=mesh)
     fully_shard(model, mesh=mesh, ignored_params=set(model[2].parameters()))
-    model, optimizer, criterion, _ = privatise(model, batch_size=8, max_grad_norm=bound)
+    optimizer = torch.optim.SGD(model.parameters(), foreach=False)  # not all are DTensors
+    model, optimizer, criterion, _ = privatise(
+        model, batch_size=8, optimizer=optimizer, max_grad_norm=bound
+    )
     share = slice(mesh.get_rank(), None, 2)
     classify(model, x[share].to(device()), y[share].to(device()), criterion).backward()
     optimizer.step()

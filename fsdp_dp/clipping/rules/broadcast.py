@@ -6,6 +6,7 @@ and tapped before that sum. This serves `weight * x` in any RMS norm as well as 
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,7 @@ def arithmetic(capture: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented  # the result is still a function of that source alone
     if any(operand.dim() == 0 and not operand.requires_grad for operand in args):
         return NotImplemented  # likewise
-    shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
+    shape = torch.Size(np.broadcast_shapes(args[0].shape, args[1].shape))  # torch's is slow
     dtype = torch.result_type(*args)  # an operand of no dimensions has less say before it expands
     result = op(*(_spread(capture, operand, shape) for operand in args), **kwargs)
     return result.to(dtype) if any(operand.dim() == 0 for operand in args) else result
