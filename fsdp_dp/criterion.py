@@ -1,13 +1,14 @@
 """The criterion that `make_private` returns."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fsdp_dp.clipping.anchor import call_behind
+from fsdp_dp.clipping.anchor import Call, trace_to_model
 from fsdp_dp.clipping.probe import Schedule, kept_examples, live_rows, reaches_silenced, rounds_for
 from fsdp_dp.clipping.rows import Rows
 from fsdp_dp.clipping.tape import Tape
@@ -27,7 +28,7 @@ class PrivateCriterion:
         self.original = criterion
         self._tape = tape
         self._loss_reduction = loss_reduction
-        self._schedule = Schedule()
+        self._schedules: dict[object, Schedule] = defaultdict(Schedule)  # by the loss's operations
 
     def __call__(self, *args: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Tensor:
         """Return the mean (or sum) of the examples' losses, which is zero for an empty batch.
@@ -35,17 +36,24 @@ class PrivateCriterion:
         `shape` is that of the logits before they were flattened, with the examples first.
         """
         args, kwargs = map_tensors(widen, (args, kwargs))
-        first = next(tensors_in((args, kwargs)), None)
-        if first is not None and first.numel() == 0:
-            return first.sum()  # zero, and still tied to the model, whose backward must run
-        with torch.autocast("cpu" if first is None else first.device.type, enabled=False):
+        given = list(tensors_in((args, kwargs)))
+        if not given:
+            raise TypeError("the criterion got no tensor; call it as criterion(output, target)")
+        if given[0].numel() == 0:
+            # Zero, and still tied to the outputs: their backward must run on every rank.
+            zero = torch.zeros((), device=given[0].device)
+            return sum((t.flatten()[:0].sum() for t in given if t.requires_grad), zero)
+        with torch.autocast(given[0].device.type, enabled=False):
             terms = self._unreduced(*args, **kwargs)
-        examples = self._count_examples(terms, shape)
+        self._refuse_broadcast(terms, given)
+        call, operations = trace_to_model(terms)
+        examples = self._count_examples(terms, shape, call)
         if examples == 0:
             return terms.sum()
         losses = terms.reshape(examples, -1).sum(1) / self._divisors(terms, examples, args, kwargs)
-        if losses.requires_grad and examples > 1 and self._schedule.due(self._tape.steps):
+        if call and examples > 1 and self._schedules[operations].covers(self._tape.steps):
             self._refuse_mixing(losses)
+            self._schedules[operations].done(self._tape.steps)
         return losses.mean() if self._loss_reduction == "mean" else losses.sum()
 
     def __getattr__(self, name: str) -> Any:
@@ -67,10 +75,24 @@ class PrivateCriterion:
             )
         return terms
 
-    def _count_examples(self, terms: Tensor, shape: Sequence[int] | None) -> int:
-        call = call_behind(terms)
+    def _refuse_broadcast(self, terms: Tensor, given: list[Tensor]) -> None:
+        """Raise if each output met other examples' targets, which no gradient would show."""
+        dims = [tensor.dim() for tensor in given]
+        elementwise = hasattr(self.original, "reduction") and len(given) == 2
+        misaligned = elementwise and 0 < min(dims) < max(dims) == terms.dim()
+        if misaligned or terms.numel() > max(tensor.numel() for tensor in given):
+            raise UnsupportedModelError(
+                f"the criterion broadcast {' and '.join(str(tuple(t.shape)) for t in given)} to "
+                f"{tuple(terms.shape)}, which compares examples with each other's targets; give "
+                "the output and the target the same shape"
+            )
+
+    def _count_examples(self, terms: Tensor, shape: Sequence[int] | None, call: Call | None) -> int:
         stated = len(terms) if shape is None else shape[0]
-        examples = stated if call is None else call.examples
+        if call is None:  # an evaluation, whose value should agree with the training loss
+            latest = self._tape.latest_examples
+            return latest if shape is None and latest and stated % latest == 0 else stated
+        examples = call.examples
         if (shape is not None and stated != examples) or len(terms) % max(examples, 1):
             raise UnsupportedModelError(
                 f"the criterion has {stated} examples, but the model's call had {examples}; "
@@ -109,4 +131,3 @@ class PrivateCriterion:
                         "negatives or a time-major flattening, so it has no gradient of its own; "
                         "make each loss a function of its own example, with the examples first"
                     )
-        self._schedule.done(self._tape.steps)

@@ -144,7 +144,7 @@ class PrivacyEngine:
         )
         self._ensure_key(ranks, noise_generator)
 
-        ledger = Ledger(plan, epochs, ranks.size, self._accountant)
+        ledger = Ledger(plan, epochs, self._accountant)
         private = PrivateOptimizer(
             optimizer, model=module, layout=layout, plan=plan, ledger=ledger, noise=self._noise
         )

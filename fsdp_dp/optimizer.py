@@ -12,7 +12,7 @@ from fsdp_dp.clipping.flat import ClippedSum
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.parallel.accumulator import Accumulator
 from fsdp_dp.parallel.layout import Layout
-from fsdp_dp.privacy.ledger import Ledger
+from fsdp_dp.privacy.ledger import Ledger, Tally
 from fsdp_dp.privacy.noise import Noise
 from fsdp_dp.privacy.plan import Plan
 
@@ -68,14 +68,17 @@ class PrivateOptimizer(Optimizer):
         check_optimizer(self.original_optimizer, self._layout)
         self._check_rates()
         self._drop_abandoned_draw()
-        if not self._ledger.settle():
+        tally = self._ledger.settle()
+        if tally is None:
             self._rates_in_draw = self._rates()
             return loss
         self._rates_in_draw = None
         self.tape.steps += 1
         self._layout.reshard()
         self._clear_gradients()
-        self._accumulator.release(self._noise.next_step(self._plan.noise_std), self._plan.divisor)
+        add_noise = self._noise.next_step(self._plan.noise_std)
+        totals = self._accumulator.release(add_noise, self._plan.divisor, tally)
+        self._ledger.charge(Tally(*totals))
         if isinstance(self.original_optimizer, torch.optim.SparseAdam):
             for piece in self._layout.slices:
                 if piece.parameter.grad is not None:

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fsdp_dp import UnsupportedModelError
 from tests.support import reference
 from tests.support.models import shaken
 from tests.support.pool import device
@@ -94,6 +95,24 @@ def test_an_example_with_no_label_counts_as_zero():
     criterion = privatise(nn.Linear(1, 1))[2]
     logits, y = torch.randn(2, N).bfloat16(), torch.tensor([1, -100])
     torch.testing.assert_close(criterion(logits, y), F.cross_entropy(logits.float(), y) / 2)
+
+
+def test_evaluation_gives_the_training_loss():
+    model, _, criterion, _ = privatise(nn.Linear(N, N))
+    x, y = torch.randn(N, N, N), labels()
+    expected = flattened(criterion, model(x), y)
+    with torch.no_grad():
+        assert flattened(criterion, model(x), y) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize(
+    ("stock", "width"), [(nn.MSELoss(), 1), (nn.MSELoss(), N), (lambda o, y: (o - y) ** 2, 1)]
+)
+def test_targets_that_broadcast_over_the_batch_are_refused(stock, width):
+    model, _, criterion, _ = privatise(nn.Linear(N, width), criterion=stock)
+    with pytest.raises(UnsupportedModelError, match="each other's targets"):
+        criterion(model(torch.randn(N, N)), torch.randn(N))
 
 
 def test_a_function_that_reduces_is_refused():

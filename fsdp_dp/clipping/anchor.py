@@ -69,19 +69,18 @@ class Anchors:
         return arrivals
 
 
-def call_behind(tensor: Tensor) -> Call | None:
-    """Return a call of a private model from whose output `tensor` was computed, if there is one."""
-    pending: list[Any] = [tensor.grad_fn]
-    seen = set()
+def trace_to_model(tensor: Tensor) -> tuple[Call | None, tuple[str, ...]]:
+    """Return a private model's call that `tensor` comes from, if any, and the operations since."""
+    call, pending = None, [tensor.grad_fn]
+    seen: dict[Any, str] = {}
     while pending:
         node = pending.pop()
-        if node is None or node in seen:
-            continue
-        if isinstance(call := getattr(node, "call", None), Call):
-            return call
-        seen.add(node)
-        pending += [earlier for earlier, _ in node.next_functions]
-    return None
+        if isinstance(getattr(node, "call", None), Call):
+            call = node.call  # type: ignore[union-attr]
+        elif node is not None and node not in seen:
+            seen[node] = node.name()
+            pending += [earlier for earlier, _ in node.next_functions]
+    return call, tuple(seen.values())
 
 
 class _Anchor(torch.autograd.Function):

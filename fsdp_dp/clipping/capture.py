@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fsdp_dp.clipping.batch_indices import BatchIndices
 from fsdp_dp.clipping.origins import Origins
 from fsdp_dp.clipping.rules import RULES
 from fsdp_dp.clipping.state_guard import StateGuard
@@ -31,7 +33,16 @@ _INDEXING = _operations(
     "scatter_add_ masked_scatter masked_scatter_ repeat_interleave"
 )
 
+_SET_ITEM = Tensor.__setitem__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+def _holds_indices(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_holds_indices, value))
+    if isinstance(value, Tensor):
+        return value.dim() > 0 and not value.is_floating_point()
+    return isinstance(value, list | np.ndarray)
 
 
 class Capture(TorchFunctionMode):
@@ -45,6 +56,7 @@ class Capture(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.origins = origins
+        self.batch_indices = BatchIndices()
         self.token = torch.empty(0, device="cpu", requires_grad=True)
         self._guard = guard
         self._on_gradient = on_gradient
@@ -77,17 +89,19 @@ class Capture(TorchFunctionMode):
         known = self.origins.by_id
         for operand in (*args, *kwargs.values()) if kwargs else args:
             if id(operand) in known and torch.is_grad_enabled():
-                return self._run_on_known(func, args, kwargs)
-        return func(*args, **kwargs)
+                result = self._run_on_known(func, args, kwargs)
+                break
+        else:
+            result = func(*args, **kwargs)
+        self.batch_indices.follow(args[0] if func is _SET_ITEM else result, args, kwargs)
+        return result
 
     def _watch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if check := self._guard.checks.get(func):
             check(*args, **kwargs)
         elif not self._indexed and args and self.origins.parameter_name(args[0]) is None:
-            operands = list(tensors_in((args, kwargs)))
-            self._indexed = any(t.requires_grad for t in operands) and any(
-                t.dim() > 0 and not t.is_floating_point() for t in operands
-            )
+            differentiable = any(t.requires_grad for t in tensors_in((args, kwargs)))
+            self._indexed = differentiable and _holds_indices((*args[1:], *kwargs.values()))
 
     def _run_on_known(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if rule := RULES.get(func):
@@ -105,12 +119,14 @@ class Capture(TorchFunctionMode):
         if any(result is operand for operand in operands):
             return
         operands = operands[:1] if func in _COPIES else operands
-        # Indices and scalars may take part. Any other tensor could hold the batch.
+        if any(operand in self.batch_indices for operand in operands):
+            return
+        # Other indices, and scalars, may take part. Any other tensor could hold the batch.
         operands = [t for t in operands if t.requires_grad or (t.is_floating_point() and t.dim())]
         origins = [self.origins.of(t) for t in operands]
         first = origins[0] if origins else None
         if first is None or any(o is None or o.source is not first.source for o in origins):
             return
-        # Looked-up rows may be the examples' own, and then a reduction would mix them.
+        # Ids that went through Python may be the examples' own, which a reduction would mix.
         if not first.source.is_lookup or result.numel() >= first.source.numel:
             self.origins.add(result, first.source, first.same_values and func in _COPIES)

@@ -1,9 +1,11 @@
 """Follows a model's trainable parameters by name, and refuses the gradients that leak to them."""
 
 import functools
+import weakref
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, UntypedStorage, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fsdp_dp import torch_compat
@@ -30,6 +32,7 @@ class Parameters:
             ]
             for module in model.modules()
         }
+        self._storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._hooks: list[RemovableHandle] = []
         self.follow(model)
 
@@ -41,12 +44,18 @@ class Parameters:
             if parameter is None:
                 continue
             current.append((name, parameter))
+            if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
+                self._storages.add(parameter.untyped_storage())
             if parameter.requires_grad and id(parameter) not in self._origins.by_id:
                 source = Source(name, parameter, parameter.numel(), _as_formed)
                 self._origins.add_parameter(parameter, source)
                 hook = functools.partial(_refuse_leak, self._origins, name)
                 self._hooks.append(parameter.register_hook(unserializable_hook(hook)))
         return current
+
+    def keepable(self, tensor: Tensor) -> Tensor:
+        """Return `tensor`, or a copy if it views a parameter, whose memory FSDP2 will free."""
+        return tensor.clone() if tensor.untyped_storage() in self._storages else tensor
 
     def release(self) -> None:
         for hook in self._hooks:

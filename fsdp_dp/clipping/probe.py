@@ -57,12 +57,16 @@ def reaches_silenced(live: Tensor, rows: Rows, kept: Tensor) -> Tensor:
 
 
 class Schedule:
-    """Says when a check is due: once in each of the first two steps in which it can run."""
+    """Keeps a check to the first two steps in which it can run."""
 
     def __init__(self) -> None:
         self._steps_checked: set[int] = set()
 
+    def covers(self, step: int) -> bool:
+        return len(self._steps_checked) < _STEPS_PROBED or step in self._steps_checked
+
     def due(self, step: int) -> bool:
+        """Tell whether `step` is covered, and not checked yet."""
         return len(self._steps_checked) < _STEPS_PROBED and step not in self._steps_checked
 
     def done(self, step: int) -> None:

@@ -38,6 +38,7 @@ class Tape:
         on_sum: Callable[[ClippedSum, int], None],
     ) -> None:
         self.steps = 0  # the optimizer counts them
+        self.latest_examples = 0  # in the latest forward, judged by its first input
         self.anchors = Anchors(self._backward)
         self._ranks, self._plan, self._on_sum = layout.ranks, plan, on_sum
         self._guard = StateGuard(model)
@@ -77,6 +78,7 @@ class Tape:
         self._inputs = Inputs((args, kwargs))
         arguments = with_placeholder((args, kwargs)) if self._inputs.empty else None
         self._capture.restart()
+        self._capture.batch_indices.add_inputs((args, kwargs))
         if torch.is_grad_enabled() or model.training:
             self._forward.enter_context(self._capture)
         return arguments
@@ -92,6 +94,7 @@ class Tape:
         inputs, uses = self._finished, self._capture.restart()
         assert inputs is not None
         self._guard.after_forward()
+        self.latest_examples = inputs.leading
         if torch.is_grad_enabled():
             output = self.anchors.attach(output, *inputs.count(output), uses)
         return without_placeholder(output) if inputs.empty else output
@@ -109,7 +112,7 @@ class Tape:
         call, outputs, gradients = self._checked(arrivals)
         with torch.autocast(gradients[0].device.type, enabled=False):
             self._assign_rows(call, outputs, gradients, [g is None for g in arrivals[0][1]])
-            collector = Collector(call.uses, self._parameters.shapes, call.examples)
+            collector = Collector(call.uses, self._parameters, call.examples)
             with self._listening(collector):
                 torch.autograd.backward(outputs, gradients)
             del outputs, gradients
@@ -142,7 +145,8 @@ class Tape:
                     f"the loss uses a model output of shape {tuple(gradient.shape)}, which does "
                     f"not hold the {call.examples} examples along its first dimension. A loss that "
                     "the model reduces itself, as Hugging Face models do when given labels, cannot "
-                    "be split by example; pass the logits to the criterion instead"
+                    "be split by example; pass the logits to the criterion instead. If the model "
+                    "ends in squeeze(), name the dimension"
                 )
         return call, [output for output, _ in used], [gradient for _, gradient in used]
 

@@ -1,7 +1,7 @@
 """The private sum of clipped gradients, from the first micro-batch of a step until its noise."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +16,9 @@ from fsdp_dp.precision.dtypes import wide
 
 # Elements in a bucket of unsharded parameters. One bucket travels while the next is noised.
 _BUCKET_SIZE = 2**23
+
+# Counts that travel behind a bucket's sums, which spares DP-DDP a collective.
+_COUNTS = 2
 
 # Adds noise in place to (the flat values, the parameter's name, the index of the first value).
 AddNoise = Callable[[Tensor, str, int], None]
@@ -32,7 +35,9 @@ class _Bucket:
         self.holders = Ranks(ranks.device, ranks.replicas) if sharded else ranks
         *self.offsets, size = accumulate((s.padded_size for s in slices), initial=0)
         device = ranks.device if sharded else slices[0].parameter.device
-        self.sum = torch.zeros(size, dtype=wide(slices[0].parameter.dtype), device=device)
+        dtype = wide(slices[0].parameter.dtype)
+        self.message = torch.zeros(size + _COUNTS, dtype=dtype, device=device)
+        self.sum, self.counts = self.message[:size], self.message[size:]
 
     def placed(self) -> Iterator[tuple[Slice, int]]:
         return zip(self.slices, self.offsets, strict=True)
@@ -103,12 +108,20 @@ class Accumulator:
             land()
 
     @torch.no_grad()
-    def release(self, add_noise: AddNoise, divisor: float) -> None:
+    def release(
+        self, add_noise: AddNoise, divisor: float, counts: tuple[int, int]
+    ) -> Sequence[int]:
         """Write (sum over all ranks + noise) / `divisor` to each trainable parameter's `grad`.
 
-        Every element is noised exactly once, whether or not any example touched it.
+        Every element is noised exactly once, whether or not any example touched it. Return the
+        sums of `counts` over all ranks.
         """
         buckets, self._buckets = self._open_buckets(), []
+        carrier, alone = buckets[0], self._layout.ranks.size == 1
+        if not alone:
+            carrier.counts.copy_(torch.tensor(counts))
+        if carrier.shards.size > 1:
+            dist.all_reduce(carrier.counts, group=carrier.shards.group)
         works = []
         for bucket in buckets:
             bucket.add_own_noise(add_noise)
@@ -116,7 +129,7 @@ class Accumulator:
             for group in bucket.holders.groups:
                 if work is not None:
                     work.wait()
-                work = dist.all_reduce(bucket.sum, group=group, async_op=True)
+                work = dist.all_reduce(bucket.message, group=group, async_op=True)
             works.append(work)
         for bucket, work in zip(buckets, works, strict=True):
             if work is not None:
@@ -124,6 +137,7 @@ class Accumulator:
             bucket.sum.div_(divisor)
             for piece, offset in bucket.placed():
                 piece.parameter.grad = piece.as_gradient(bucket.sum[offset : offset + piece.size])
+        return counts if alone else carrier.counts.long().tolist()
 
     def discard(self) -> None:
         """Forget what was summed since the last release."""
@@ -131,6 +145,8 @@ class Accumulator:
 
     def _open_buckets(self) -> list[_Bucket]:
         trainable = [piece for piece in self._layout.slices if piece.parameter.requires_grad]
+        if not trainable:
+            raise RuntimeError("every parameter is frozen; unfreeze those to be trained")
         if not self._buckets:
             self._buckets = [_Bucket(group, self._layout.ranks) for group in _group(trainable)]
         summed = {piece.name for bucket in self._buckets for piece in bucket.slices}

@@ -3,6 +3,7 @@
 import warnings
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fsdp_dp.privacy.accounting import Accountant
 from fsdp_dp.privacy.plan import Plan
@@ -29,6 +30,13 @@ class MicroBatch:
     size: int
 
 
+class Tally(NamedTuple):
+    """Counts for one step."""
+
+    unknown: int  # ranks whose batches were not the loader's next
+    passes: int
+
+
 class Ledger:
     """Charges a step as sampled only if it used the loader's next draw, whole and once.
 
@@ -36,14 +44,14 @@ class Ledger:
     alone, which is the same on every rank.
     """
 
-    def __init__(self, plan: Plan, epochs: Epochs, ranks: int, accountant: Accountant) -> None:
+    def __init__(self, plan: Plan, epochs: Epochs, accountant: Accountant) -> None:
         self.epochs = epochs
         self._plan = plan
-        self._ranks = ranks
         self._accountant = accountant
         self._waiting: deque[MicroBatch] = deque()  # handed out, not yet trained on
         self._passes: list[int] = []  # the sizes of the backward passes since the last `settle`
-        self._open: list[MicroBatch] = []  # summed, while the rest of their draw is to come
+        self._open: list[MicroBatch] = []  # summed since the last step
+        self._passes_in_step = 0
 
     @property
     def mid_draw(self) -> bool:
@@ -67,30 +75,45 @@ class Ledger:
             "the loop only when optimizer.accumulating is False.",
             stacklevel=2,
         )
-        self._open = []
+        self._open, self._passes_in_step = [], 0
         return True
 
     def note_pass(self, examples: int) -> None:
         """Note a backward pass over this many examples."""
         self._passes.append(examples)
 
-    def settle(self) -> bool:
-        """Account for the passes since the last call. Return whether a step is due, and charged."""
-        passes = self._passes
-        used = self._match(passes)
+    def settle(self) -> Tally | None:
+        """Match the passes since the last call. If a step is due, return this rank's tally.
+
+        The caller must then sum the tallies of all ranks and `charge` them.
+        """
+        used = self._match(self._passes)
         if used is None:
-            self._settle_unknown(passes)
+            self._settle_unknown(self._passes)
         else:
             self._check_one_draw(self._open + used)
             for micro_batch in used:
                 self._waiting.popleft()
                 micro_batch.epoch.trained_on = True
             self._open += used
-            if used[-1].part + 1 == used[-1].parts:
-                self._charge(self._open)
-                self._open = []
+        self._passes_in_step += len(self._passes)
         self._passes = []
-        return not self._open
+        if used is not None and used[-1].part + 1 < used[-1].parts:
+            return None
+        return Tally(unknown=int(used is None), passes=self._passes_in_step)
+
+    def charge(self, total: Tally) -> None:
+        """Charge the step. If it was not the loader's on one rank, all ranks count it so."""
+        sigma = self._plan.noise_multiplier
+        if total.unknown:
+            # Nothing is known of these batches, except that each is taken to hold an example once.
+            self._accountant.charge_unsampled(sigma, total.passes**2)
+            self._accountant.unknown_steps += 1
+        elif self._plan.poisson:
+            self._accountant.charge_sampled(sigma, self._plan.sample_rate)
+        else:
+            self._accountant.charge_unsampled(sigma, self._cost_of_fixed_batches(self._open))
+        self._open, self._passes_in_step = [], 0
 
     def _match(self, passes: list[int]) -> list[MicroBatch] | None:
         first = [self._waiting[i] for i in range(min(len(passes) or 1, len(self._waiting)))]
@@ -121,27 +144,22 @@ class Ledger:
                 "micro-batch; with max_physical_batch_size, train on every batch that the loader "
                 "yields, empty ones too, in order"
             )
-        if self._waiting:
-            self._waiting.popleft()
-        # Nothing is known of these batches, except that each is taken to hold an example once.
-        copies = self._ranks * len(passes)
-        self._accountant.charge_unsampled(self._plan.noise_multiplier, copies**2)
-        self._accountant.unknown_steps += 1
+        if self._waiting and self._waiting.popleft().size == 0 and self._waiting:
+            warnings.warn(
+                "The loop seems to skip empty batches, which makes its steps depend on the data "
+                "and costs the amplification in ε. Train on an empty batch as on any other.",
+                stacklevel=2,
+            )
 
-    def _charge(self, used: list[MicroBatch]) -> None:
-        sigma = self._plan.noise_multiplier
-        if self._plan.poisson:
-            self._accountant.charge_sampled(sigma, self._plan.sample_rate)
-            return
+    def _cost_of_fixed_batches(self, used: list[MicroBatch]) -> int:
         # The worst-placed example may be in an epoch's first batch, so that step pays for it all.
-        epochs = {b.epoch for b in used}
-        cost = self.epochs.cost * sum(not epoch.charged for epoch in epochs)
-        for epoch in epochs:
+        # These batches have one size, so the step may as well have used any that is waiting.
+        unpaid = {b.epoch for b in (*used, *self._waiting) if not b.epoch.charged}
+        for epoch in unpaid:
             epoch.charged = True
+        cost = self.epochs.cost * len(unpaid)
         # Copies that the epochs' cost takes to be apart can meet when a step sums several batches.
-        both_ends = self.epochs.batches > 1 and {0, self.epochs.batches - 1} <= {
-            b.draw for b in used
-        }
-        if len(epochs) > 1 or both_ends:
-            cost += (self.epochs.copies * len(epochs)) ** 2 - self.epochs.cost * len(epochs)
-        self._accountant.charge_unsampled(sigma, cost)
+        epochs, last = len({b.epoch for b in used}), self.epochs.batches - 1
+        if epochs > 1 or (last and {0, last} <= {b.draw for b in used}):
+            cost += (self.epochs.copies * epochs) ** 2 - self.epochs.cost * epochs
+        return cost

@@ -86,7 +86,7 @@ def read_loader(loader: DataLoader[Any], ranks: Ranks, poisson: bool) -> Epochs:
     elif ranks.size > 1 and not poisson:
         warnings.warn(
             f"Each of the {ranks.size} ranks reads the whole loader, so every example counts "
-            f"{ranks.size} times and ε is charged for that. Give the loader a DistributedSampler.",
+            f"{ranks.size} times, in the gradient and in ε. Give the loader a DistributedSampler.",
             stacklevel=2,
         )
     if poisson and batch_size > size:

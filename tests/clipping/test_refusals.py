@@ -98,9 +98,29 @@ def test_examples_that_mix(case):
     refuse_and_keep_weights(composed(MIXING[case]), r"linear on a\.weight.*mixes examples")
 
 
-def test_embeddings_pooled_over_the_batch():
-    model = Composed(lambda m, x: x + m.table(x.argmax(2)).mean(0), table=nn.Embedding(N, N))
-    refuse_and_keep_weights(model, r"embedding on table\.weight")
+def written_ids(x):
+    ids = torch.zeros(N, dtype=torch.long, device=x.device)
+    ids[:] = x[:, 0].max(1).indices
+    return ids
+
+
+SHARED_LOOKUPS = {
+    "pooled": lambda m, x: x + m.table(x.argmax(2)).mean(0),
+    "pooled by indexing": lambda m, x: x + m.table.weight[x.argmax(2)].mean(0),
+    "in-batch negatives": lambda m, x: x * m.table(x.argmax(2)[:, 0])[None],
+    "ids written in place": lambda m, x: x * m.table(written_ids(x))[None],
+}
+
+
+@pytest.mark.parametrize("case", SHARED_LOOKUPS)
+def test_one_examples_lookups_shared_with_the_others(case):
+    model = Composed(SHARED_LOOKUPS[case], table=nn.Embedding(N, N))
+    refuse_and_keep_weights(model, r"table\.weight")
+
+
+def test_input_ids_shared_with_the_other_examples():
+    model = Composed(lambda m, ids: m.table(ids) * m.table(ids[:, 0]), table=nn.Embedding(N, N))
+    refuse_and_keep_weights(model, r"table\.weight", lambda m, x, y, c: classify(m, y, y, c))
 
 
 def test_mixing_that_starts_behind_a_zero_gate():
@@ -123,7 +143,12 @@ def sorted_examples(m, x):
     return m.a(m.b(x)[order])[order.argsort()]
 
 
-@pytest.mark.parametrize("function", [only_positive_rows, sorted_examples])
+def sorted_by_a_list(m, x):
+    order = x[:, 0, 0].argsort(stable=True)
+    return m.a(m.b(x)[order.tolist()])[order.argsort().tolist()]
+
+
+@pytest.mark.parametrize("function", [only_positive_rows, sorted_examples, sorted_by_a_list])
 def test_rows_that_the_data_moves_after_the_first_steps(function):
     model, optimizer, criterion, _ = privatise(wrap(composed(function), "single"))
     x, y = batch()
@@ -168,6 +193,10 @@ LOSSES = {
         lambda m, x, y, c: c((z := m(x)[:, 0]) @ z.T, y[:, 0]),
         "depends on another's output",
     ),
+    "in-batch negatives in a second term": (
+        lambda m, x, y, c: c(z := m(x)[:, 0], y[:, 0]) + c(z @ z.T, y[:, 0]),
+        "depends on another's output",
+    ),
     "time-major flattening": (
         lambda m, x, y, c: c(m(x).transpose(0, 1).flatten(0, 1), y.T.flatten()),
         "depends on another's output",
@@ -183,6 +212,17 @@ LOSSES = {
 def test_losses_without_per_example_gradients(case):
     loss, message = LOSSES[case]
     refuse_and_keep_weights(composed(keeps_a_feature), message, loss)
+
+
+def test_a_mixing_loss_that_is_switched_on_late():
+    model, optimizer, criterion, _ = privatise(wrap(composed(lambda m, x: m.a(x)[:, 0]), "single"))
+    x, y = batch()
+    for _ in range(3):
+        criterion(model(x), y[:, 0]).backward()
+        optimizer.step()
+    z = model(x)
+    with pytest.raises(UnsupportedModelError, match="depends on another's output"):
+        criterion(z @ z.T, y[:, 0])
 
 
 def test_a_loss_that_the_model_reduces():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support import models, reference
 from tests.support.pool import device
-from tests.support.training import assert_exact, classify, on_ranks, privatise, whole
+from tests.support.training import assert_exact, classify, on_ranks, privatise, whole, wrap
 
 MODELS = [models.mlp, models.convnet, models.gpt2, models.llama]
 
@@ -44,6 +44,38 @@ def test_checkpointed_blocks_with_high_precision_norms(pool):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     options = {"strategy": "fsdp", "bf16": True, "high_precision_layers": nn.LayerNorm}
     assert_exact(model, x, y, run=on_ranks(pool, 2), tolerance=2e-2, **options)
+
+
+def with_latents(m, x):
+    return m.a(m.latents.expand(len(x), -1, -1)).sum(1) * x
+
+
+def test_a_layer_whose_input_is_a_parameter(pool):
+    torch.manual_seed(0)
+    block = models.Composed(with_latents, a=nn.Linear(32, 32), latents=torch.randn(1, 2, 32))
+    model = nn.Sequential(nn.Linear(8, 32), block)
+    assert_exact(model, *models.mlp()[1:], run=on_ranks(pool, 2), strategy="fsdp")
+
+
+def two_heads(m, x):
+    return [head(x) for head in m.heads]
+
+
+def one_example_for_two_heads():
+    heads = nn.ModuleList(nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    model, optimizer, criterion, _ = privatise(
+        wrap(models.Composed(two_heads, heads=heads), "fsdp"),
+        criterion=lambda target, outputs: (outputs[0] + outputs[1] - target).sum(1),
+    )
+    x = torch.ones(1 - torch.distributed.get_rank(), 2, device=device())
+    criterion(x, model(x)).backward()
+    optimizer.step()
+    return torch.cat([whole(p.grad).flatten() for p in model.parameters()])
+
+
+def test_an_empty_rank_runs_the_backward_of_every_output(pool):
+    for gradient in pool.run(2, one_example_for_two_heads):
+        torch.testing.assert_close(gradient, torch.full((12,), 12**-0.5 / 4))
 
 
 def sharded_by_hand(model, x, y, bound):

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from opacus.accountants import RDPAccountant
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
@@ -86,6 +87,33 @@ def test_batches_from_elsewhere_get_no_amplification():
     loop.train([batch, batch, torch.randn(3, 2)])
     with pytest.warns(UserWarning, match="no amplification"):
         assert loop.epsilon == rdp((1, 0.3, 1), (1, 1.0, 2))
+
+
+def epsilon_when_the_last_rank_adds_a_record(strategy):
+    loop = Loop(strategy)
+    extra = torch.ones(int(dist.get_rank() == dist.get_world_size() - 1), 2)
+    loop.train(torch.cat([x, extra]) for x in loop.loader)
+    with pytest.warns(UserWarning, match="no amplification"):
+        return loop.epsilon
+
+
+@pytest.mark.parametrize(("world", "strategy"), [(2, "ddp"), (2, "fsdp"), (4, "hsdp")])
+def test_all_ranks_learn_of_one_ranks_foreign_batch(pool, world, strategy):
+    for epsilon in pool.run(world, epsilon_when_the_last_rank_adds_a_record, strategy):
+        assert epsilon == rdp((1 / world, 1.0, 4))
+
+
+def test_skipping_empty_batches_is_pointed_out():
+    loop = Loop()
+    _, loop.optimizer, _, loader = privatise(loop.model, DataLoader(torch.ones(30, 2)))
+    with pytest.warns(UserWarning, match="skip empty batches"):
+        loop.train(x for x in loader if len(x))
+
+
+def test_skipping_fixed_batches_hides_no_epoch():
+    loop = Loop(size=48, poisson_sampling=False)
+    loop.train(x for _ in range(10) for number, x in enumerate(loop.loader) if number == 0)
+    assert loop.epsilon == rdp((1, 1.0, 10))
 
 
 def test_two_draws_in_one_step_are_refused():

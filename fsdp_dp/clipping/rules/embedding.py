@@ -40,6 +40,8 @@ def embedding(capture: Recorder, op: Any, ids: Tensor, weight: Tensor, **options
 
     use = Use("embedding", (name,), ids.shape, emit)
     output = capture.tap(op(ids, weight.detach(), **options), use, ids)
+    if ids in capture.batch_indices:
+        return output
     # These may be positions that are looked up once and then broadcast over the batch.
     source = Source(name, get_gradient_edge(output), output.numel(), shared_lookups, is_lookup=True)
     capture.origins.add(output, source, same_values=True)

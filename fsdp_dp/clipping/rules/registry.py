@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from fsdp_dp.clipping.batch_indices import BatchIndices
 from fsdp_dp.clipping.origins import Origins
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import autocast_dtype
@@ -21,6 +22,7 @@ RULES: dict[Any, Rule] = {}
 
 class Recorder(Protocol):
     origins: Origins
+    batch_indices: BatchIndices
 
     def tap(self, output: Tensor, use: Use, *saved: Tensor) -> Tensor: ...
 
