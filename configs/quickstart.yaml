@@ -13,7 +13,7 @@ data:
   max_length: 48
 
 train:
-  steps: 80
+  steps: 60
   batch_size: 96
   max_physical_batch_size: 64
   learning_rate: 0.015

@@ -60,6 +60,7 @@ class PrivacyEngine:
         if seed is not None and secure_mode:
             raise ValueError("secure_mode=True takes its key from the system; drop seed")
         self._seed = seed
+        self._warn_of_seed = not secure_mode
         self._key: Key | None = None
         self._noise: Noise
         self._draws: PoissonDraws
@@ -218,7 +219,8 @@ class PrivacyEngine:
                 "For a tight ε, step once on each batch that the loader yields, empty ones too.",
                 stacklevel=2,
             )
-        if not self._secure:
+        if self._warn_of_seed:
+            self._warn_of_seed = False
             warnings.warn(
                 "This ε holds only while the seed stays secret and cannot be guessed. Use "
                 "PrivacyEngine(secure_mode=True) for a model that is to be released.",

@@ -24,6 +24,9 @@ class PrivateOptimizer(Optimizer):
     be built on either.
     """
 
+    # Has torch's GradScaler announce itself by setting `grad_scale`, which is then refused.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -107,6 +110,11 @@ class PrivateOptimizer(Optimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("noise_multiplier", "max_grad_norm", "expected_batch_size"):
             raise AttributeError(f"{name} is fixed; call make_private again to change it")
+        if name == "grad_scale":
+            raise ValueError(
+                "GradScaler would have scaled gradients clipped, and skips steps by the data; "
+                "train in bf16 or fp32, which need no loss scaling"
+            )
         shared = name in ("param_groups", "state", "defaults")
         object.__setattr__(self.original_optimizer if shared else self, name, value)
 

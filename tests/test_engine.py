@@ -1,7 +1,6 @@
 import copy
 import math
 import pickle
-import subprocess
 import sys
 
 import pytest
@@ -11,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fsdp_dp import PrivacyEngine
 from tests.support import models
+from tests.support.commands import run
 from tests.support.pool import device
 from tests.support.training import classify, privatise, weights, wrap
 
@@ -159,10 +159,19 @@ def test_a_copy_of_a_private_model_is_an_ordinary_one(duplicate):
     assert all(parameter.grad is not None for parameter in twin.parameters())
 
 
-def test_importing_loads_no_extras():
-    code = "import sys; from fsdp_dp import *; print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert "fsdp_dp.engine" in loaded.stdout.split()
-    assert not {"transformers", "peft", "accelerate"} & set(loaded.stdout.split())
+SIDE_EFFECTS = """
+import logging, sys
+from fsdp_dp import *
+from fsdp_dp.privacy.accounting import Accountant
+
+assert not {"transformers", "peft", "accelerate"} & set(sys.modules)
+accountant = Accountant("rdp")
+accountant.charge_sampled(1.0, 0.1)
+accountant.epsilon(1e-5)
+assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
+print("clean")
+"""
+
+
+def test_no_extras_are_loaded_and_logging_is_left_alone(tmp_path):
+    assert "clean" in run([sys.executable, "-c", SIDE_EFFECTS], tmp_path)

@@ -61,6 +61,14 @@ def test_lbfgs_is_refused():
         privatise(model, optimizer=optim.LBFGS(model.parameters()))
 
 
+def test_a_loss_scaler_is_refused():
+    model, optimizer, criterion, _ = privatise(wrap(models.mlp()[0], "single"))
+    scaler = torch.amp.GradScaler(device().type)
+    scaler.scale(classify(model, *batch(), criterion)).backward()
+    with pytest.raises(ValueError, match="GradScaler"):
+        scaler.step(optimizer)
+
+
 def test_a_parameter_added_later_is_refused():
     model, optimizer, criterion, _ = privatise(wrap(models.mlp()[0], "single"))
     optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})

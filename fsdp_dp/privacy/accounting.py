@@ -1,10 +1,12 @@
 """From the steps that ran to ε, and from a target ε to a noise multiplier."""
 
 import copy
+import logging
 import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -112,28 +114,32 @@ def _gaussian_epsilon(mu: float, delta: float) -> float:
     return high
 
 
-def _rdp_epsilon(history: _History, delta: float) -> float:
-    from opacus.accountants import RDPAccountant
-
-    accountant = RDPAccountant()
+def _opacus_accountant(kind: str, history: _History) -> Any:
+    # Importing Opacus configures the root logger if that has no handler, which is the user's to do.
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        from opacus.accountants import create_accountant
+    finally:
+        logging.root.removeHandler(placeholder)
+    accountant = create_accountant(kind)
     accountant.history = history
-    return float(accountant.get_epsilon(delta, alphas=_RDP_ORDERS))
+    return accountant
+
+
+def _rdp_epsilon(history: _History, delta: float) -> float:
+    return float(_opacus_accountant("rdp", history).get_epsilon(delta, alphas=_RDP_ORDERS))
 
 
 def _prv_epsilon(history: _History, delta: float, rough: float) -> float:
     """Return the numerical upper bound, or infinity where it cannot be computed."""
-    from opacus.accountants import PRVAccountant
-
     # Its grid has about span / error points. A larger error keeps it in memory, and stays a bound.
     steps = sum(count for _, _, count in history)
     span = 2 * (1.5 * rough + 3) * math.sqrt(steps * math.log(12000 / delta) / 2)
     error = max(0.01 * min(1.0, rough), span / _MAX_PRV_GRID)
     if not error < 1:  # Opacus' choice of domain is proven only below 1
         return math.inf
-    accountant = PRVAccountant()
-    accountant.history = history
     try:
-        epsilon = float(accountant.get_epsilon(delta, eps_error=error))
+        epsilon = float(_opacus_accountant("prv", history).get_epsilon(delta, eps_error=error))
     except (RuntimeError, ValueError):  # δ is below its rounding error, or the grid is too coarse
         return math.inf
     return math.inf if math.isnan(epsilon) else epsilon
