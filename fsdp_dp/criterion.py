@@ -66,6 +66,8 @@ class PrivateCriterion:
         if hasattr(criterion, "reduction"):
             criterion = copy.copy(criterion)
             criterion.reduction = "none"
+            if isinstance(criterion, nn.Module) and type(criterion).__module__.startswith("torch."):
+                return torch.atleast_1d(criterion(*args, **kwargs))  # one example, squeezed
         terms = criterion(*args, **kwargs)
         if not isinstance(terms, Tensor) or terms.dim() == 0:
             got = "a scalar" if isinstance(terms, Tensor) else f"a {type(terms).__name__}"
@@ -90,8 +92,11 @@ class PrivateCriterion:
     def _count_examples(self, terms: Tensor, shape: Sequence[int] | None, call: Call | None) -> int:
         stated = len(terms) if shape is None else shape[0]
         if call is None:  # an evaluation, whose value should agree with the training loss
-            latest = self._tape.latest_examples
-            return latest if shape is None and latest and stated % latest == 0 else stated
+            if shape is None and len(self._tape.latest_shape) > 2:
+                examples, length = self._tape.latest_shape[:2]
+                if stated in (examples * length, examples * (length - 1)):  # flattened tokens
+                    return examples
+            return stated
         examples = call.examples
         if (shape is not None and stated != examples) or len(terms) % max(examples, 1):
             raise UnsupportedModelError(

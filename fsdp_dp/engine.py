@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.criterion import PrivateCriterion
-from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, refuse_closure
+from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, refuse_unusable
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.ranks import Ranks, require_agreement
 from fsdp_dp.privacy import plan as check
@@ -122,7 +122,7 @@ class PrivacyEngine:
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
-        refuse_closure(optimizer)
+        refuse_unusable(optimizer, layout)
         plan = Plan(
             noise_multiplier=check.non_negative("noise_multiplier", noise_multiplier),
             max_grad_norm=check.positive("max_grad_norm", max_grad_norm),

@@ -159,12 +159,18 @@ def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:
                     f"the optimizer's group {number} holds a parameter of shape "
                     f"{tuple(parameter.shape)} that is stale or not the model's. Sharding replaces "
                     "the parameters, so build the optimizer after FSDP2Wrapper or fully_shard, "
-                    "from model.parameters()"
+                    "from model.parameters(), and not between a forward and its backward"
                 )
 
 
-def refuse_closure(optimizer: Optimizer) -> None:
-    """Raise if `optimizer` evaluates the loss itself, as LBFGS does."""
+def refuse_unusable(optimizer: Optimizer, layout: Layout) -> None:
+    """Raise if `optimizer` evaluates the loss itself, as LBFGS does, or cannot step shards."""
+    whole_only = (torch.optim.Adafactor, torch.optim.Rprop, torch.optim.SparseAdam)
+    if isinstance(optimizer, whole_only) and any(s.unit is not None for s in layout.slices):
+        raise ValueError(
+            f"torch's {type(optimizer).__name__} cannot step sharded parameters, with or without "
+            "privacy; use DPDDP, or another optimizer"
+        )
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ValueError(

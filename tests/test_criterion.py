@@ -105,6 +105,20 @@ def test_evaluation_gives_the_training_loss():
         assert flattened(criterion, model(x), y) == expected
 
 
+def test_evaluation_of_joined_batches_counts_their_rows():
+    model, _, criterion, _ = privatise(nn.Linear(N, N), criterion=nn.MSELoss(reduction="sum"))
+    x = torch.randn(8, N)
+    with torch.no_grad():
+        joined = criterion(torch.cat([model(half) for half in x.split(4)]), x)
+        torch.testing.assert_close(joined, (model(x) - x).square().sum() / 8)
+
+
+def test_one_squeezed_example():
+    model, _, criterion, _ = privatise(nn.Linear(N, 1), criterion=nn.MSELoss())
+    output = model(torch.randn(1, N)).squeeze()
+    assert criterion(output, torch.tensor(0.0)) == output.square()
+
+
 @pytest.mark.filterwarnings("ignore:Using a target size")
 @pytest.mark.parametrize(
     ("stock", "width"), [(nn.MSELoss(), 1), (nn.MSELoss(), N), (lambda o, y: (o - y) ** 2, 1)]

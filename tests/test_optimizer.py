@@ -50,9 +50,24 @@ def test_every_optimizer_with_a_scheduler(kind):
     torch.testing.assert_close(*steps_with(kind, "single"), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("kind", [optim.AdamW, optim.RMSprop, optim.Adagrad, optim.NAdam])
+WHOLE_ONLY = [optim.Adafactor, optim.Rprop, optim.SparseAdam]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in WHOLE_ONLY])
 def test_optimizers_on_shards(pool, kind):
-    torch.testing.assert_close(*pool.run(2, steps_with, kind, "fsdp")[0], atol=1e-5, rtol=0)
+    tolerance = 1e-3 if kind.__name__ == "Muon" else 1e-5
+    torch.testing.assert_close(*pool.run(2, steps_with, kind, "fsdp")[0], atol=tolerance, rtol=0)
+
+
+def refused_on_shards(kind):
+    with pytest.raises(ValueError, match=f"{kind.__name__} cannot step sharded"):
+        steps_with(kind, "fsdp")
+
+
+@pytest.mark.parametrize("kind", WHOLE_ONLY)
+def test_optimizers_that_need_whole_parameters(pool, kind):
+    pool.run(2, refused_on_shards, kind)
+    torch.testing.assert_close(*pool.run(2, steps_with, kind, "ddp")[0], atol=1e-5, rtol=0)
 
 
 def test_lbfgs_is_refused():

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fsdp_dp.clipping.batch_indices import BatchIndices
@@ -15,6 +16,7 @@ from fsdp_dp.clipping.rules import RULES
 from fsdp_dp.clipping.state_guard import StateGuard
 from fsdp_dp.clipping.tap import Tap
 from fsdp_dp.clipping.use import Use
+from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.trees import tensors_in
 
 
@@ -89,11 +91,15 @@ class Capture(TorchFunctionMode):
         known = self.origins.by_id
         for operand in (*args, *kwargs.values()) if kwargs else args:
             if id(operand) in known and torch.is_grad_enabled():
-                result = self._run_on_known(func, args, kwargs)
+                try:
+                    result = self._run_on_known(func, args, kwargs)
+                except RuntimeError:
+                    self._explain_if_sharded(args, kwargs)
+                    raise
                 break
         else:
             result = func(*args, **kwargs)
-        self.batch_indices.follow(args[0] if func is _SET_ITEM else result, args, kwargs)
+        self.batch_indices.follow(func, args[0] if func is _SET_ITEM else result, args, kwargs)
         return result
 
     def _watch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -102,6 +108,14 @@ class Capture(TorchFunctionMode):
         elif not self._indexed and args and self.origins.parameter_name(args[0]) is None:
             differentiable = any(t.requires_grad for t in tensors_in((args, kwargs)))
             self._indexed = differentiable and _holds_indices((*args[1:], *kwargs.values()))
+
+    def _explain_if_sharded(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        for operand in tensors_in((args, kwargs)):
+            if isinstance(operand, DTensor) and (name := self.origins.parameter_name(operand)):
+                raise UnsupportedModelError(
+                    f"{name} is used outside a call of its block, where it is still sharded; give "
+                    "FSDP2Wrapper blocks= that name only modules which are called as a whole"
+                )
 
     def _run_on_known(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if rule := RULES.get(func):

@@ -60,4 +60,9 @@ def _mixed(use: Use, examples: int) -> UnsupportedModelError:
         "an operation that has no rule; or the model's inputs and outputs do not hold the examples "
         "along their first dimension. Compute each example's output from that example alone, or "
         "freeze the parameters up to here"
+        + (
+            ". Shared position ids need the shape (1, length)"
+            if use.operation == "embedding"
+            else ""
+        )
     )

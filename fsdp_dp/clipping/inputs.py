@@ -13,8 +13,7 @@ class Inputs:
 
     def __init__(self, arguments: Any) -> None:
         self._shapes = [t.shape for t in tensors_in(arguments) if t.dim()]
-        self.leading = self._shapes[0][0] if self._shapes else 1
-        self.empty = self.leading == 0
+        self.empty = bool(self._shapes) and self._shapes[0][0] == 0
 
     def count(self, output: Any) -> tuple[int, int]:
         """Return the number of examples, and the size of the input that shows it."""

@@ -23,6 +23,7 @@ from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.precision.dtypes import full_precision_products
 from fsdp_dp.privacy.plan import Plan
+from fsdp_dp.trees import tensors_in
 
 _Listener = Callable[[Use, Tensor, tuple[Tensor, ...]], bool]
 
@@ -38,7 +39,7 @@ class Tape:
         on_sum: Callable[[ClippedSum, int], None],
     ) -> None:
         self.steps = 0  # the optimizer counts them
-        self.latest_examples = 0  # in the latest forward, judged by its first input
+        self.latest_shape = torch.Size()  # of the latest forward's first output
         self.anchors = Anchors(self._backward)
         self._ranks, self._plan, self._on_sum = layout.ranks, plan, on_sum
         self._guard = StateGuard(model)
@@ -94,7 +95,7 @@ class Tape:
         inputs, uses = self._finished, self._capture.restart()
         assert inputs is not None
         self._guard.after_forward()
-        self.latest_examples = inputs.leading
+        self.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
         if torch.is_grad_enabled():
             output = self.anchors.attach(output, *inputs.count(output), uses)
         return without_placeholder(output) if inputs.empty else output

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from fsdp_dp import torch_compat
 from fsdp_dp.parallel.blocks import find_blocks, has_forward, self_contained
 from fsdp_dp.parallel.ddp import require_unwrapped
 from fsdp_dp.parallel.ranks import (
@@ -62,6 +63,10 @@ def FSDP2Wrapper(
     elif opacus_high_precision_layers is not None:
         raise ValueError("pass high_precision_layers or opacus_high_precision_layers, not both")
     layers = outermost(select_modules(model, high_precision_layers, "high_precision_layers"))
+    if (
+        policy.param_dtype in HALF
+    ):  # a frozen batch norm's statistics stay fp32, so its weights must
+        layers = outermost([*layers, *filter(torch_compat.is_batch_norm, model.modules())])
     if policy.param_dtype not in HALF and all(p.dtype not in HALF for p in model.parameters()):
         apart = []  # they are gathered in full precision anyway
     else:
@@ -69,6 +74,10 @@ def FSDP2Wrapper(
     chosen = _choose_blocks(model, blocks)
     if mesh is None:
         mesh = init_device_mesh(communication_device(model, None).type, (dist.get_world_size(),))
+    elif mesh.ndim == 2 and mesh.mesh_dim_names is None:  # FSDP2 insists on names
+        names = ("replicas", "shards")
+        groups = mesh.get_all_groups()
+        mesh = DeviceMesh.from_group(groups, mesh.device_type, mesh.mesh, mesh_dim_names=names)
     adopt_first_ranks_state(model, Ranks.of_mesh(mesh))
 
     for layer in layers:
@@ -81,7 +90,15 @@ def FSDP2Wrapper(
     fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params=fp32)
     if apart:
         _Fp32Group(apart).attach(model, mesh)
+    model.register_forward_hook(_reshard_after_evaluation)
     return model
+
+
+def _reshard_after_evaluation(model: nn.Module, args: Any, output: Any) -> None:
+    # FSDP2 keeps the root gathered for a backward, and `parameters()` would show those copies.
+    if not torch.is_grad_enabled():
+        for unit in fsdp_units(model):
+            unit.reshard()
 
 
 def fsdp_units(model: nn.Module) -> Iterator[FSDPModule]:
@@ -145,9 +162,6 @@ class _Fp32Group(nn.Module):
         cast(FSDPModule, self).unshard()
 
     def _after_model(self, model: nn.Module, args: Any, output: Any) -> Any:
-        if not torch.is_grad_enabled():
-            cast(FSDPModule, self).reshard()
-            return output
         # Returning the model's output from this module ties the group to the backward. As an
         # argument, it would make FSDP2 free the group as soon as the backward starts.
         return self(lambda: output)

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tests.support import models
 from tests.support.models import Composed, shaken
-from tests.support.training import assert_exact
+from tests.support.training import assert_exact, classify
 
 N = 6  # examples, tokens and width alike, so that a wrong axis raises nothing
 
@@ -89,6 +89,8 @@ ON_TOKENS = {
     "positions with no batch axis": lambda m, x: m.table(x) + m.places(positions(x)),
     "positions with a batch axis of one": lambda m, x: m.table(x) + m.places(positions(x)[None]),
     "positions per example": lambda m, x: m.table(x) + m.places(positions(x).expand_as(x)),
+    "positions cast like the ids": lambda m, x: m.table(x) + m.places(torch.arange(N).to(x)),
+    "positions counted from ones": lambda m, x: m.table(x) + m.places(x.new_ones(N).cumsum(0)),
     "scaled positions": lambda m, x: m.table(x) + 2 * m.places(positions(x)).unsqueeze(0),
     "positions added in place": add_in_place,
     "a slice of the table's weight": lambda m, x: m.table(x) + m.places.weight[: x.shape[1]],
@@ -145,6 +147,15 @@ def test_convolutions(dims, transposed, groups, channels, kernel, stride, dilati
 @pytest.mark.parametrize("length", [8, 40], ids=["ghost", "formed"])
 def test_language_models(build, length):
     assert_exact(*build(length))
+
+
+@pytest.mark.parametrize("shape", [(5,), (1, 5)])
+def test_position_ids_as_an_argument(shape):
+    def loss(model, x, y, criterion=None):
+        ids = positions(x).view(shape)
+        return classify(partial(model, position_ids=ids), x, y, criterion)
+
+    assert_exact(*models.gpt2(5), loss=loss)
 
 
 def test_bias_only():

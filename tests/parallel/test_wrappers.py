@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.data import TensorDataset
@@ -85,6 +86,11 @@ def refuse_misuse():
     with pytest.raises(ValueError, match=r"stale.*build the optimizer after FSDP2Wrapper"):
         privatise(FSDP2Wrapper(model), optimizer=stale)
 
+    stack = nn.ModuleList([nn.Sequential(nn.Linear(2, 2))])
+    model = privatise(wrap(models.Composed(lambda m, x: m.stack[0][0](x), stack=stack), "fsdp"))[0]
+    with pytest.raises(UnsupportedModelError, match=r"stack\.0\.0\.weight .*blocks="):
+        model(torch.ones(2, 2, device=device()))
+
     rank = dist.get_rank()
     with pytest.raises(ValueError, match="ranks disagree about the model's"):
         DPDDP(nn.Linear(2, 2 + rank).to(device()))
@@ -102,6 +108,24 @@ def test_misuse_is_refused(pool):
 def test_wrappers_need_a_process_group(wrapper):
     with pytest.raises(RuntimeError, match="torchrun"):
         wrapper(nn.Linear(2, 2))
+
+
+def train_after_a_baseline():
+    model, x, y = models.mlp()
+    model.insert(1, nn.BatchNorm1d(8).requires_grad_(False).eval())
+    model = wrap(model, "fsdp", bf16=True, mesh=init_device_mesh(device().type, (1, 2)))
+    x, y = x.to(device()), y.to(device())
+    with torch.no_grad():
+        before = classify(model, x, y).item()
+    model, optimizer, criterion, _ = privatise(model, batch_size=16)
+    classify(model, x, y, criterion).backward()
+    optimizer.step()
+    return before, classify(model, x, y).item()
+
+
+def test_a_baseline_before_the_optimizer_with_frozen_batch_norm_on_an_unnamed_mesh(pool):
+    before, after = pool.run(2, train_after_a_baseline)[0]
+    assert after < before
 
 
 def evaluate_at_odd_times(strategy):
