@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from fsdp_dp import torch_compat
 from fsdp_dp.clipping.flat import ClippedSum
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.parallel.accumulator import Accumulator
@@ -17,15 +18,12 @@ from fsdp_dp.privacy.noise import Noise
 from fsdp_dp.privacy.plan import Plan
 
 
-class PrivateOptimizer(Optimizer):
+class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     """Steps the user's optimizer on noised sums of clipped gradients, and on nothing else.
 
     Parameter groups, state and hooks are the wrapped optimizer's, so a learning-rate scheduler may
     be built on either.
     """
-
-    # Has torch's GradScaler announce itself by setting `grad_scale`, which is then refused.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -168,8 +166,8 @@ def refuse_unusable(optimizer: Optimizer, layout: Layout) -> None:
     whole_only = (torch.optim.Adafactor, torch.optim.Rprop, torch.optim.SparseAdam)
     if isinstance(optimizer, whole_only) and any(s.unit is not None for s in layout.slices):
         raise ValueError(
-            f"torch's {type(optimizer).__name__} cannot step sharded parameters, with or without "
-            "privacy; use DPDDP, or another optimizer"
+            f"torch's {type(optimizer).__name__} cannot step sharded parameters; "
+            "use DPDDP, or another optimizer"
         )
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:

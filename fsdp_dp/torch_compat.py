@@ -9,6 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 
+class NotifiedByGradScaler:
+    """An optimizer on which `GradScaler.step` sets `grad_scale` before it steps."""
+
+    _step_supports_amp_scaling = True
+
+
 def version(tensor: Tensor) -> int:
     """Return a counter that each in-place write to `tensor`, or to a view of it, raises."""
     return 0 if tensor.is_inference() else tensor._version

@@ -67,7 +67,7 @@ class Schedule:
 
     def due(self, step: int) -> bool:
         """Tell whether `step` is covered, and not checked yet."""
-        return len(self._steps_checked) < _STEPS_PROBED and step not in self._steps_checked
+        return self.covers(step) and step not in self._steps_checked
 
     def done(self, step: int) -> None:
         if self.due(step):

@@ -63,9 +63,8 @@ def FSDP2Wrapper(
     elif opacus_high_precision_layers is not None:
         raise ValueError("pass high_precision_layers or opacus_high_precision_layers, not both")
     layers = outermost(select_modules(model, high_precision_layers, "high_precision_layers"))
-    if (
-        policy.param_dtype in HALF
-    ):  # a frozen batch norm's statistics stay fp32, so its weights must
+    if policy.param_dtype in HALF:
+        # A frozen batch norm's statistics stay fp32, so its weights must too.
         layers = outermost([*layers, *filter(torch_compat.is_batch_norm, model.modules())])
     if policy.param_dtype not in HALF and all(p.dtype not in HALF for p in model.parameters()):
         apart = []  # they are gathered in full precision anyway
