@@ -7,12 +7,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fsdp_dp.clipping.rules.custom import register_rule
     from fsdp_dp.engine import PrivacyEngine
     from fsdp_dp.errors import UnsupportedModelError
     from fsdp_dp.parallel.ddp import DPDDP
     from fsdp_dp.parallel.fsdp import FSDP2Wrapper
+    from fsdp_dp.verification import verify
 
-__all__ = ["DPDDP", "FSDP2Wrapper", "PrivacyEngine", "UnsupportedModelError"]
+__all__ = [
+    "DPDDP",
+    "FSDP2Wrapper",
+    "PrivacyEngine",
+    "UnsupportedModelError",
+    "register_rule",
+    "verify",
+]
 
 # Loaded on first use, so that the command line can answer without importing torch.
 _HOMES = {
@@ -20,6 +29,8 @@ _HOMES = {
     "FSDP2Wrapper": "fsdp_dp.parallel.fsdp",
     "PrivacyEngine": "fsdp_dp.engine",
     "UnsupportedModelError": "fsdp_dp.errors",
+    "register_rule": "fsdp_dp.clipping.rules.custom",
+    "verify": "fsdp_dp.verification",
 }
 
 

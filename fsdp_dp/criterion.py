@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp.clipping.anchor import Call, trace_to_model
-from fsdp_dp.clipping.probe import Schedule, kept_examples, live_rows, reaches_silenced, rounds_for
-from fsdp_dp.clipping.rows import Rows
+from fsdp_dp.clipping.probe import Schedule, kept_examples, live_rows, rounds_for
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import widen
@@ -130,7 +129,7 @@ class PrivateCriterion:
             for gradient in tensors_in([gradients for _, gradients in arrivals]):
                 if gradient.dim() == 0 or len(gradient) % examples or not gradient.numel():
                     continue  # the backward refuses such an output
-                if reaches_silenced(live_rows(gradient, 1), Rows(0), kept):
+                if live_rows(gradient, 1).view(examples, -1)[~kept.to(gradient.device)].any():
                     raise UnsupportedModelError(
                         "one example's loss depends on another's output, as with in-batch "
                         "negatives or a time-major flattening, so it has no gradient of its own; "

@@ -1,8 +1,9 @@
 """PrivacyEngine: wires the parts together.
 
-One step goes: `privacy.loader` draws a batch; `clipping.tape` records the forward, runs the
-backward and clips; `parallel.accumulator` sums over micro-batches and ranks; `optimizer` has
-`privacy.ledger` charge the step, adds `privacy.noise` and calls the user's optimizer.
+One step goes: `privacy.loader` draws a batch; `clipping.tape` records the forward;
+`clipping.backward` runs the backward and clips; `parallel.accumulator` sums over micro-batches and
+ranks; `optimizer` has `privacy.ledger` charge the step, adds `privacy.noise` and calls the user's
+optimizer.
 """
 
 import dataclasses
@@ -18,8 +19,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from fsdp_dp.clipping.options import Bounds, choose_style, count_noise
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.criterion import PrivateCriterion
+from fsdp_dp.explain import describe
 from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, refuse_unusable
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.ranks import Ranks, require_agreement
@@ -61,6 +64,7 @@ class PrivacyEngine:
             raise ValueError("secure_mode=True takes its key from the system; drop seed")
         self._seed = seed
         self._warn_of_seed = not secure_mode
+        self._latest: tuple[weakref.ref[Tape], str] | None = None
         self._key: Key | None = None
         self._noise: Noise
         self._draws: PoissonDraws
@@ -72,7 +76,7 @@ class PrivacyEngine:
         optimizer: Optimizer,
         data_loader: DataLoader[Any],
         noise_multiplier: float,
-        max_grad_norm: float,
+        max_grad_norm: Bounds,
         criterion: Callable[..., Tensor] | None = None,
         poisson_sampling: bool = True,
         max_physical_batch_size: int | None = None,
@@ -81,6 +85,11 @@ class PrivacyEngine:
         noise_generator: torch.Generator | None = None,
         batch_first: bool = True,
         clipping: str = "flat",
+        target_unclipped_quantile: float | None = None,
+        clipbound_learning_rate: float | None = None,
+        min_clipbound: float | None = None,
+        max_clipbound: float | None = None,
+        unclipped_num_std: float | None = None,
     ) -> tuple[Any, ...]:
         """Return (module, optimizer, criterion, data_loader) for private training.
 
@@ -92,7 +101,9 @@ class PrivacyEngine:
             optimizer: Any optimizer over the module's parameters that needs no closure.
             data_loader: Its `batch_size` is per rank with a `DistributedSampler`, else global.
             noise_multiplier: The noise's standard deviation, in units of `max_grad_norm`.
-            max_grad_norm: The bound on each example's gradient, over all parameters together.
+            max_grad_norm: The bound on each example's gradient, over all parameters together. For
+                "per_layer" it may be a list, with one bound per trainable parameter, and for
+                "per_group" it is a dict from name patterns to bounds.
             criterion: A `torch.nn` loss, or a function that returns one loss per example.
             poisson_sampling: Draw each example independently for each step. With False the
                 loader's own batches are used, and ε claims no amplification.
@@ -105,9 +116,15 @@ class PrivacyEngine:
                 not. By default one is returned if one is given.
             noise_generator: Derive the key from this generator, for experiments.
             batch_first: Must be True.
-            clipping: Must be "flat".
+            clipping: "flat", "per_layer", "per_group", "automatic" or "adaptive". The remaining
+                arguments are for "adaptive".
+            target_unclipped_quantile: The share of examples to leave unclipped; 0.5 by default.
+            clipbound_learning_rate: How fast the bound's logarithm follows; 0.2 by default.
+            min_clipbound: The lowest bound.
+            max_clipbound: The highest bound.
+            unclipped_num_std: The noise on the count of unclipped examples. By default it is a
+                twentieth of the batch size, and at least twice the noise multiplier.
         """
-        check.choice("clipping", clipping, ("flat",))
         if not check.flag("batch_first", batch_first):
             raise ValueError(
                 "batch_first=False is not supported; give the model the examples along the first "
@@ -123,9 +140,19 @@ class PrivacyEngine:
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
         refuse_unusable(optimizer, layout)
+        adaptive = {
+            "target_unclipped_quantile": target_unclipped_quantile,
+            "clipbound_learning_rate": clipbound_learning_rate,
+            "min_clipbound": min_clipbound,
+            "max_clipbound": max_clipbound,
+            "unclipped_num_std": unclipped_num_std,
+        }
+        style = choose_style(module, clipping, max_grad_norm, adaptive)
+        sigma = check.non_negative("noise_multiplier", noise_multiplier)
         plan = Plan(
-            noise_multiplier=check.non_negative("noise_multiplier", noise_multiplier),
-            max_grad_norm=check.positive("max_grad_norm", max_grad_norm),
+            noise_multiplier=sigma,
+            max_grad_norm=style.bound,
+            count_noise_multiplier=count_noise(style, unclipped_num_std, sigma, epochs.batch_size),
             batch_size=epochs.batch_size,
             data_size=epochs.data_size,
             poisson=poisson_sampling,
@@ -137,6 +164,7 @@ class PrivacyEngine:
             ranks,
             dataclasses.asdict(plan)
             | {
+                "clipping": style,
                 "the loader's sampler": epochs,
                 "max_physical_batch_size": max_physical_batch_size,
                 "the trainable parameters": trainable,
@@ -147,11 +175,18 @@ class PrivacyEngine:
 
         ledger = Ledger(plan, epochs, self._accountant)
         private = PrivateOptimizer(
-            optimizer, model=module, layout=layout, plan=plan, ledger=ledger, noise=self._noise
+            optimizer,
+            model=module,
+            layout=layout,
+            plan=plan,
+            style=style,
+            ledger=ledger,
+            noise=self._noise,
         )
         if module in _TAPES and (earlier := _TAPES[module]()) is not None:
             earlier.detach()
         _TAPES[module] = weakref.ref(private.tape)
+        self._latest = (weakref.ref(private.tape), clipping)
 
         def shares() -> Iterable[tuple[list[int], int]]:
             if plan.poisson:
@@ -227,6 +262,15 @@ class PrivacyEngine:
                 stacklevel=2,
             )
         return epsilon
+
+    def explain(self) -> None:
+        """Print each parameter's method, dtype and shard group, for the latest private model.
+
+        A method is known once a backward has used the parameter. Any rank may ask, alone.
+        """
+        if self._latest is None or (tape := self._latest[0]()) is None:
+            raise RuntimeError("there is no model to explain; call make_private first")
+        print(describe(tape, self._latest[1]))
 
     def _ensure_key(self, ranks: Ranks, generator: torch.Generator | None) -> None:
         """Agree on the engine's key at its first use. It and its counters then last for good."""

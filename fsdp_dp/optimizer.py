@@ -9,9 +9,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.flat import ClippedSum
+from fsdp_dp.clipping.backward import Backward
+from fsdp_dp.clipping.styles import Flat
 from fsdp_dp.clipping.tape import Tape
-from fsdp_dp.parallel.accumulator import Accumulator
+from fsdp_dp.parallel.accumulator import Accumulator, Intake
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.privacy.ledger import Ledger, Tally
 from fsdp_dp.privacy.noise import Noise
@@ -32,6 +33,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         model: nn.Module,
         layout: Layout,
         plan: Plan,
+        style: Flat,
         ledger: Ledger,
         noise: Noise,
     ) -> None:
@@ -39,7 +41,9 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self._layout, self._plan, self._ledger, self._noise = layout, plan, ledger, noise
         self._accumulator = Accumulator(layout)
         self._rates_in_draw: list[float] | None = None
-        self.tape = Tape(model, layout, plan, self._accumulate)
+        self._style = style
+        backward = Backward(layout.ranks, style, plan.loss_reduction == "mean", self._open_intake)
+        self.tape = Tape(model, layout, backward)
         self._clear_gradients()
 
     @property
@@ -48,7 +52,8 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
 
     @property
     def max_grad_norm(self) -> float:
-        return self._plan.max_grad_norm
+        """The bound over all parameters together, for the coming step."""
+        return self._style.bound
 
     @property
     def expected_batch_size(self) -> int:
@@ -77,9 +82,12 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self.tape.steps += 1
         self._layout.reshard()
         self._clear_gradients()
-        add_noise = self._noise.next_step(self._plan.noise_std)
-        totals = self._accumulator.release(add_noise, self._plan.divisor, tally)
+        add_noise = self._noise.next_step(self._plan.gradient_noise_multiplier * self._style.bound)
+        totals, votes = self._accumulator.release(add_noise, self._plan.divisor, tally)
         self._ledger.charge(Tally(*totals))
+        if (sigma := self._plan.count_noise_multiplier) is not None:
+            noised = self._noise.noised_count(float(votes), sigma / 2)  # a vote is ±½
+            self._style.adapt(noised / self._plan.batch_size)
         if isinstance(self.original_optimizer, torch.optim.SparseAdam):
             for piece in self._layout.slices:
                 if piece.parameter.grad is not None:
@@ -119,10 +127,10 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a private optimizer holds the noise key; save optimizer.state_dict()")
 
-    def _accumulate(self, clipped: ClippedSum, examples: int) -> None:
+    def _open_intake(self, examples: int, calls: int) -> Intake:
         self._drop_abandoned_draw()
-        self._ledger.note_pass(examples)
-        self._accumulator.add(clipped.take)
+        self._ledger.note_pass(examples, calls)
+        return self._accumulator.open_intake()
 
     def _drop_abandoned_draw(self) -> None:
         if self._ledger.drop_abandoned_draw():

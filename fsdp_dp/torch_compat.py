@@ -1,12 +1,23 @@
 """Every use of a torch API that is private, or that differs between supported releases."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import functools
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils import checkpoint
+
+# What `pack_padded_sequence` and `F.grouped_mm` come down to.
+PACK = torch._pack_padded_sequence
+GROUPED_MM = torch._grouped_mm
+
+_DISPATCH_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
 class NotifiedByGradScaler:
@@ -38,6 +49,76 @@ def is_batch_norm(module: nn.Module) -> bool:
 def unwatched() -> AbstractContextManager[Any]:
     """Return a context in which no `TorchFunctionMode` sees, and so slows, the operations."""
     return torch._C.DisableTorchFunction()
+
+
+@functools.cache
+def python_body(function: Any) -> Callable[..., Any] | None:
+    """Return a copy of a function of `torch.nn.functional` that shows a mode its steps, not itself.
+
+    torch 2.13 has `redispatch_function` for this, but 2.11 does not.
+    """
+    if not isinstance(function, types.FunctionType) or function.__globals__ is not vars(F):
+        return None
+    scope = vars(F) | dict.fromkeys(_DISPATCH_TESTS, lambda *_: False)
+    code, defaults = function.__code__, function.__defaults__
+    body = types.FunctionType(code, scope, function.__name__, defaults, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def dispatched_as(operation: Any) -> list[Any]:
+    """Return the objects under which a mode may see a `torch.library` operation, or any other."""
+    operation = getattr(operation, "_opoverload", operation)
+    if isinstance(operation, torch._ops.OpOverload):
+        return [operation, operation.overloadpacket]
+    if isinstance(operation, torch._ops.OpOverloadPacket):
+        return [operation, *(getattr(operation, name) for name in operation.overloads())]
+    return [operation]
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Tell whether activations are now checkpointed or offloaded."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def saved_tensors_kept() -> AbstractContextManager[Any]:
+    """Return a context in which autograd keeps what it saves, even inside a checkpoint."""
+    if not saved_tensors_are_hooked():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+@contextmanager
+def checkpoints_not_reentrant() -> Iterator[None]:
+    """Run `checkpoint(..., use_reentrant=True)` as if it were False.
+
+    The reentrant form builds no graph in the forward, and allows no `autograd.grad`.
+    """
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return checkpoint.checkpoint(
+            function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
+        )
+
+    kind: Any = checkpoint.CheckpointFunction
+    if "apply" in vars(kind):
+        yield
+        return
+    kind.apply = staticmethod(apply)
+    try:
+        yield
+    finally:
+        del kind.apply
+
+
+def map_over_rows(function: Callable[[Tensor], tuple[Tensor, ...]], rows: Tensor) -> list[Tensor]:
+    """Return the stacked results of `function`, which runs a backward, for each of `rows`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of operations for which torch itself loops
+            return list(torch._vmap_internals._vmap(function)(rows))
+    except RuntimeError:  # one for which it cannot
+        return [torch.stack(column) for column in zip(*map(function, rows), strict=True)]
 
 
 def start_reduce_scatter(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:

@@ -42,7 +42,7 @@ def run_epoch(model, optimizer, criterion, loader):
         ("poisson_sampling", "no"),
         ("grad_sample_mode", "ghosts"),
         ("loss_reduction", "none"),
-        ("clipping", "per_layer"),
+        ("clipping", "per_example"),
         ("batch_first", False),
     ],
 )

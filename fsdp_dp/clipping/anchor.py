@@ -7,15 +7,17 @@ outputs and loss (a criterion, a loss scaler, a framework) thus needs no support
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.trees import map_tensors, tensors_in
 
 
@@ -23,10 +25,20 @@ from fsdp_dp.trees import map_tensors, tensors_in
 class Call:
     """One forward of the model."""
 
+    number: int
     examples: int
-    input_size: int  # the elements of the input that gave the number of examples
     uses: list[Use]
-    outputs: list[GradientEdge] | None  # None once its backward has run
+    doubts: list[Tensor | bool]  # See Note [Routing].
+    recording: Recording
+    chain: Chain
+    # By their place among the output's tensors. None once its backward has begun.
+    outputs: dict[int, GradientEdge] | None = None
+    used: list[int] = field(default_factory=list)  # the places of those that the loss used
+
+    def release(self) -> None:
+        """Let go of all that a loss which is kept would otherwise keep alive."""
+        self.uses, self.doubts, self.chain = [], [], Chain()
+        self.recording.arguments = None
 
 
 Arrival = tuple[Call, tuple[Tensor | None, ...]]
@@ -42,19 +54,19 @@ class Anchors:
             leaf = torch.empty(0, device="cpu", requires_grad=True)
             self._end = _End.apply(leaf, weakref.ref(self))
 
-    def attach(self, output: Any, examples: int, input_size: int, uses: list[Use]) -> Any:
+    def attach(self, output: Any, call: Call) -> Any:
         """Return the model's `output` with its differentiable tensors behind an anchor."""
         self._arrivals = []  # left by a backward that raised
-        inner = {id(t): t for t in tensors_in(output) if t.requires_grad}
+        inner = {id(t): (i, t) for i, t in enumerate(tensors_in(output)) if t.requires_grad}
         if not inner:
-            if uses:
+            if call.uses:
                 raise UnsupportedModelError(
                     f"the model's output, a {type(output).__name__}, shows no tensor that needs a "
                     "gradient; return tensors, or tuples, lists, dicts or dataclasses of them"
                 )
             return output
-        call = Call(examples, input_size, uses, [get_gradient_edge(t) for t in inner.values()])
-        outer = _Anchor.apply(self._end, self, call, [t.detach() for t in inner.values()])
+        call.outputs = {place: get_gradient_edge(tensor) for place, tensor in inner.values()}
+        outer = _Anchor.apply(self._end, self, call, [t.detach() for _, t in inner.values()])
         replaced = dict(zip(inner, outer, strict=True))
         return map_tensors(lambda t: replaced.get(id(t), t), output)
 

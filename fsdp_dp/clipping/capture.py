@@ -1,17 +1,20 @@
 """Watches the operations of a forward, and sends those on trainable parameters to their rules."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from fsdp_dp.clipping.batch_indices import BatchIndices
-from fsdp_dp.clipping.origins import Origins
+from fsdp_dp import torch_compat
+from fsdp_dp.clipping.operations import COPIES, FILLED_UNSEEN, METADATA, READS, VIEWS
+from fsdp_dp.clipping.origins import Origins, Place, Source
+from fsdp_dp.clipping.parameters import still_sharded
+from fsdp_dp.clipping.routes import INDEXING, Routes
 from fsdp_dp.clipping.rules import RULES
 from fsdp_dp.clipping.state_guard import StateGuard
 from fsdp_dp.clipping.tap import Tap
@@ -19,128 +22,180 @@ from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.trees import tensors_in
 
-
-def _operations(names: str) -> frozenset[Any]:
-    owners = (torch, Tensor)
-    return frozenset(getattr(o, name) for o in owners for name in names.split() if hasattr(o, name))
-
-
-# Their result has the first operand's values, and they read at most the others' dtype or device.
-_COPIES = _operations("to type_as type float double half bfloat16 contiguous clone")
-
-# With these, the data may decide where a row ends up.
-_INDEXING = _operations(
-    "__getitem__ __setitem__ gather take take_along_dim masked_select index_select index_add "
-    "index_add_ index_copy index_copy_ index_put index_put_ scatter scatter_ scatter_add "
-    "scatter_add_ masked_scatter masked_scatter_ repeat_interleave"
-)
+Listener = Callable[[Use, Tensor, tuple[Tensor, ...]], bool]
 
 _SET_ITEM = Tensor.__setitem__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-def _holds_indices(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_holds_indices, value))
-    if isinstance(value, Tensor):
-        return value.dim() > 0 and not value.is_floating_point()
-    return isinstance(value, list | np.ndarray)
-
-
 class Capture(TorchFunctionMode):
     """Active during the model's forward, and during its backward for checkpoints' recomputation."""
 
-    def __init__(
-        self,
-        origins: Origins,
-        guard: StateGuard,
-        on_gradient: Callable[[Use, Tensor, tuple[Tensor, ...]], bool],
-    ) -> None:
+    def __init__(self, origins: Origins, guard: StateGuard) -> None:
         super().__init__()
-        self.origins = origins
-        self.batch_indices = BatchIndices()
-        self.token = torch.empty(0, device="cpu", requires_grad=True)
+        self.origins, self.routes = origins, Routes()
+        self.listener: Listener | None = None
+        self._token = torch.empty(0, device="cpu", requires_grad=True)
         self._guard = guard
-        self._on_gradient = on_gradient
-        self._watched = _INDEXING | guard.checks.keys() | {_GET_DATA}
         self._uses: list[Use] = []
-        self._indexed = False
+        # Of the operation whose rule is running.
+        self.derivable = False  # its result could be traced, as a function of shared tensors
+        self._all_shared = False
+        self._operands: list[Tensor] = []
 
-    def restart(self) -> list[Use]:
-        """Return the uses since the last call, in the order in which they ran."""
-        uses, self._uses, self._indexed = self._uses, [], False
-        return uses
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with torch_compat.checkpoints_not_reentrant(), self:
+            yield
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener, captured: bool) -> Iterator[None]:
+        """Send the taps' gradients to `listener`, which tells whether each flows on."""
+        self.listener = listener
+        try:
+            # A checkpoint must recompute the graph that its forward built.
+            with self.active() if captured else torch_compat.checkpoints_not_reentrant():
+                yield
+        finally:
+            self.listener = None
+            self.finish(None)
+
+    def finish(self, output: Any) -> tuple[list[Use], list[Tensor | bool]]:
+        """Return the uses since the last call, in order, and the doubts about their routes."""
+        uses, self._uses = self._uses, []
+        return uses, self.routes.finish(output)
 
     def tap(self, output: Tensor, use: Use, *saved: Tensor) -> Tensor:
         """Record `use`, and return `output` with a tap on it. `saved` share its leading axes."""
-        use.after_indexing = self._indexed
+        use.shared = use.shared or self._all_shared
+        use.size = output.numel() + sum(tensor.numel() for tensor in saved)
+        use.checkpointed = torch_compat.saved_tensors_are_hooked()
+        if self.routes.by_id and use.row_shape:
+            use.route = self.routes.inherited(output, self._operands)
         self._uses.append(use)
-        listener = functools.partial(self._on_gradient, use)
-        return Tap.apply(output, self.token, listener, *[tensor.detach() for tensor in saved])
+        recomputed = self.listener is not None
+        listener = functools.partial(_refuse_recomputed if recomputed else self._on_gradient, use)
+        return Tap.apply(output, self._token, listener, *[t.detach() for t in saved])
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in self._watched:
-            if func == _GET_DATA:
-                alias = func(*args)
-                self._guard.watch_alias(args[0], alias)
-                return alias
-            self._watch(func, args, kwargs)
-        known = self.origins.by_id
-        for operand in (*args, *kwargs.values()) if kwargs else args:
-            if id(operand) in known and torch.is_grad_enabled():
-                try:
-                    result = self._run_on_known(func, args, kwargs)
-                except RuntimeError:
-                    self._explain_if_sharded(args, kwargs)
-                    raise
-                break
-        else:
-            result = func(*args, **kwargs)
-        self.batch_indices.follow(func, args[0] if func is _SET_ITEM else result, args, kwargs)
-        return result
-
-    def _watch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if func in METADATA:
+            return func(*args, **kwargs)
         if check := self._guard.checks.get(func):
             check(*args, **kwargs)
-        elif not self._indexed and args and self.origins.parameter_name(args[0]) is None:
-            differentiable = any(t.requires_grad for t in tensors_in((args, kwargs)))
-            self._indexed = differentiable and _holds_indices((*args[1:], *kwargs.values()))
-
-    def _explain_if_sharded(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        for operand in tensors_in((args, kwargs)):
-            if isinstance(operand, DTensor) and (name := self.origins.parameter_name(operand)):
-                raise UnsupportedModelError(
-                    f"{name} is used outside a call of its block, where it is still sharded; give "
-                    "FSDP2Wrapper blocks= that name only modules which are called as a whole"
-                )
-
-    def _run_on_known(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if rule := RULES.get(func):
-            result = rule(self, func, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and result.grad_fn is not None:
-            self._inherit(result, func, args, kwargs)
+        operands = _operands(args, kwargs)[: READS.get(func)]
+        if operands and self.origins.by_id.keys().isdisjoint(map(id, operands)):
+            result, shared = func(*args, **kwargs), False
+        else:
+            origins = [self.origins.of(operand) for operand in operands]
+            shared = None not in origins
+            if torch.is_grad_enabled() and any(origin and origin.sources for origin in origins):
+                result = self._run_on_traced(func, args, kwargs, operands, shared)
+            else:
+                result = func(*args, **kwargs)
+            if shared:
+                self._share(func, args[0] if func is _SET_ITEM else result, operands)
+        if func == _GET_DATA:
+            self._guard.watch_alias(args[0], result)
+        if not shared and (self.routes.by_id or func in INDEXING):
+            self._follow_routes(func, result, operands, args, kwargs)
         return result
 
-    def _inherit(self, result: Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """Give `result` its operands' origin, if it was computed from one source alone."""
-        operands = list(tensors_in((args, kwargs)))
-        if any(result is operand for operand in operands):
-            return
-        operands = operands[:1] if func in _COPIES else operands
-        if any(operand in self.batch_indices for operand in operands):
-            return
-        # Other indices, and scalars, may take part. Any other tensor could hold the batch.
-        operands = [t for t in operands if t.requires_grad or (t.is_floating_point() and t.dim())]
-        origins = [self.origins.of(t) for t in operands]
-        first = origins[0] if origins else None
-        if first is None or any(o is None or o.source is not first.source for o in origins):
-            return
-        # Ids that went through Python may be the examples' own, which a reduction would mix.
-        if not first.source.is_lookup or result.numel() >= first.source.numel:
-            self.origins.add(result, first.source, first.same_values and func in _COPIES)
+    def _run_on_traced(
+        self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], shared: bool
+    ) -> Any:
+        sources = self.origins.joint_sources(operands) if shared else ()
+        self.derivable, self._all_shared, self._operands = bool(sources), shared, operands
+        try:
+            rule = RULES.get(func)
+            result = rule(self, func, *args, **kwargs) if rule else NotImplemented
+            if result is not NotImplemented:
+                return result
+            if not shared and (body := torch_compat.python_body(func)):
+                with self:  # such as attention, whose steps have rules
+                    return body(*args, **kwargs)
+            return self._derive(func, args, kwargs, operands, sources)
+        except RuntimeError:
+            for operand in operands:
+                if isinstance(operand, DTensor) and (trace := self.origins.trace(operand)):
+                    raise still_sharded(trace.names[0]) from None
+            raise
+        finally:
+            self._operands = []
+
+    def _derive(
+        self, func: Any, args: Any, kwargs: Any, operands: list[Tensor], sources: tuple[Source, ...]
+    ) -> Any:
+        """Run an operation as it is, and trace its results to `sources`."""
+        # The first operand with a gradient is all that a view or a copy reads, bar an index.
+        origin = self.origins.of(operands[0])
+        if not sources and not (func in VIEWS and origin and origin.place):
+            return func(*args, **kwargs)
+        with torch_compat.saved_tensors_kept():  # tracing back must not set off a recomputation
+            result = func(*args, **kwargs)
+        for tensor in tensors_in(result):
+            if not tensor.requires_grad or self.origins.of(tensor):
+                continue
+            place = origin and origin.place and _place_of(tensor, func, operands[0], origin.place)
+            if origin and place:
+                self.origins.add(tensor, origin.sources, place)
+            elif sources:
+                self.origins.add(tensor, sources)
+        return result
+
+    def _share(self, func: Any, result: Any, operands: list[Tensor]) -> None:
+        for tensor in tensors_in(result):
+            unseen = func in FILLED_UNSEEN and not operands and tensor.dim()
+            if not unseen and self.origins.of(tensor) is None:
+                self.origins.add(tensor)
+
+    def _follow_routes(
+        self, func: Any, result: Any, operands: list[Tensor], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        # Picking from a parameter, or writing one, moves no example's rows.
+        if any(t.requires_grad and self.origins.of(t) is None for t in operands) or any(
+            map(self.routes.of, operands)
+        ):
+            self.routes.follow(func, result, operands, args, kwargs)
+
+    def _on_gradient(self, use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
+        if self.listener is None:
+            raise UnsupportedModelError(
+                f"the loss reaches the {use} other than through the model's output; "
+                "return every tensor that the loss needs from the model's forward"
+            )
+        with torch_compat.unwatched():
+            return self.listener(use, gradient, saved)
+
+
+def _refuse_recomputed(use: Use, *_: Any) -> bool:
+    raise UnsupportedModelError(
+        f"the {use} runs only during the backward, in a checkpoint with a backward of its own; "
+        "use torch.utils.checkpoint"
+    )
+
+
+def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += _operands(value, {})
+    return found
+
+
+def _place_of(result: Tensor, func: Any, operand: Tensor, place: Place) -> Place | None:
+    """Return where `result` lies in the source in which `operand` lies at `place`, if it does."""
+    if func in COPIES:
+        return place
+    if func not in VIEWS or isinstance(result, DTensor) or result.layout != torch.strided:
+        return None
+    if result.untyped_storage() is not operand.untyped_storage():
+        return None
+    if not place.has_strides(operand.stride(), operand.shape):  # a copy laid out anew
+        return None
+    shift = int(result.storage_offset() - operand.storage_offset())
+    return Place(place.start + shift, result.stride())

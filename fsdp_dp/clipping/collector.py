@@ -1,68 +1,66 @@
-"""Collects the parts that the uses emit during the model's backward."""
+"""Collects the parts that the uses emit during a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from torch import Tensor
 
-from fsdp_dp.clipping.gradients import ExampleGradients
-from fsdp_dp.clipping.parameters import Parameters, no_rule_for
-from fsdp_dp.clipping.probe import live_rows
+from fsdp_dp.clipping.gradients import ParameterGradients
+from fsdp_dp.clipping.parameters import Parameters
+from fsdp_dp.clipping.probe import live_rows, mixed
+from fsdp_dp.clipping.rows import Listed, Rows
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import full_precision_products
 
 
 class Collector:
-    """Listens to the taps in the real backward."""
+    """Listens to the taps, for the parameters with these `names`."""
 
-    def __init__(self, uses: Sequence[Use], parameters: Parameters, examples: int) -> None:
-        self.gradients: dict[str, ExampleGradients] = {}
-        self._uses = set(uses)
+    def __init__(
+        self, uses: Sequence[Use], names: Iterable[str], parameters: Parameters, examples: int
+    ) -> None:
+        self.gradients: dict[str, ParameterGradients] = {}
+        self._uses, self._names = set(uses), set(names)
         self._parameters = parameters
         self._examples = examples
 
     def __call__(self, use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
+        if self.concerns(use, gradient) and (use.rows is not None or not use.defers):
+            if use.rows is None or use.unchecked:
+                self._require_no_stray_rows(use, gradient)
+            if use.rows is not None:
+                self.add(use, use.rows, gradient, saved)
+        return use.flows
+
+    def concerns(self, use: Use, gradient: Tensor) -> bool:
         if use not in self._uses:
             raise UnsupportedModelError(
                 f"the {use} gets a gradient but did not run in this forward; keep no tensor from "
-                "one forward for the next, and checkpoint with use_reentrant=False"
+                "one forward for the next"
             )
-        if self._examples == 0 or not gradient.numel():
-            return True
-        rows = use.rows
-        if use.broadcast_axes is not None and (
-            rows is None or rows.axis not in (None, *use.broadcast_axes)
-        ):
-            if use.defers:
-                return True
-            if rows is not None:
-                raise no_rule_for(use.names[0])
-        if rows is None or use.unchecked:
-            if live_rows(gradient, len(use.row_shape)).any():
-                raise _mixed(use, self._examples)
-            if rows is None:
-                return True
-        saved = tuple(map(self._parameters.keepable, saved))
-        tensors = [rows.by_example(tensor, self._examples) for tensor in (gradient, *saved)]
+        return bool(self._examples and gradient.numel()) and not self._names.isdisjoint(use.names)
+
+    def add(self, use: Use, rows: Rows | Listed, gradient: Tensor, saved: Sequence[Tensor]) -> None:
+        kept = map(self._parameters.keepable, saved)
+        tensors = [rows.by_example(tensor, self._examples) for tensor in (gradient, *kept)]
         with full_precision_products():
-            for name, part in use.emit(*tensors):
-                if name not in self.gradients:
-                    self.gradients[name] = ExampleGradients(self._parameters.shapes[name])
-                self.gradients[name].add(part)
-        return use.broadcast_axes is None
+            for target, part in use.emit(*tensors):
+                name = target.name
+                if name in self._names:
+                    if name not in self.gradients:
+                        shape = self._parameters.shapes[name]
+                        self.gradients[name] = ParameterGradients(name, shape)
+                    self.gradients[name].add(target, part)
+                    self.gradients[name].operations.add(use.operation)
 
+    def hand_over(self, names: Container[str]) -> dict[str, ParameterGradients]:
+        """Return what was collected for these parameters, and let go of it."""
+        return {name: self.gradients.pop(name) for name in list(self.gradients) if name in names}
 
-def _mixed(use: Use, examples: int) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"the rows {tuple(use.row_shape)} of the {use} cannot be divided among the {examples} "
-        "examples. Something after it mixes examples (a mean, a softmax or attention across the "
-        "batch) or reorders them; or these rows are shared by all examples and reach them through "
-        "an operation that has no rule; or the model's inputs and outputs do not hold the examples "
-        "along their first dimension. Compute each example's output from that example alone, or "
-        "freeze the parameters up to here"
-        + (
-            ". Shared position ids need the shape (1, length)"
-            if use.operation == "embedding"
-            else ""
-        )
-    )
+    def _require_no_stray_rows(self, use: Use, gradient: Tensor) -> None:
+        """Raise if a row has a gradient whose example the probe could not see."""
+        live = live_rows(gradient, len(use.row_shape))
+        if isinstance(use.rows, Listed):
+            live = live.movedim(use.rows.axis, 0)[use.rows.owners < 0]
+        if live.any():
+            raise mixed(use, self._examples)

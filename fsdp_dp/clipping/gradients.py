@@ -1,11 +1,11 @@
 """One parameter's per-example gradients, over all its uses."""
 
-import math
+import itertools
 
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, wide_bmm
+from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, Target, formed, matrix, wide_bmm
 from fsdp_dp.precision.dtypes import widen
 
 
@@ -31,10 +31,10 @@ class Grams:
 
 
 class ExampleGradients:
-    """The sum of a parameter's parts. Add them all, call `settle`, then read."""
+    """The sum of the parts for one matrix. Add them all, call `settle`, then read."""
 
-    def __init__(self, shape: torch.Size) -> None:
-        self._shape = (shape[0] if shape else 1, math.prod(shape[1:]))
+    def __init__(self, shape: tuple[int, int]) -> None:
+        self._shape = shape
         self._formed: Tensor | None = None
         self._factors: list[Factors] = []
         self._lookups: list[Lookups] = []
@@ -59,6 +59,20 @@ class ExampleGradients:
             self._lookups = [Lookups.merged(self._lookups)]
             if self._formed is not None:
                 self._lookups.pop().add_to(self._formed)
+
+    @property
+    def method(self) -> str:
+        if self._formed is not None:
+            return "formed"
+        return "ghost" if self._factors else "rows"
+
+    def form(self) -> Tensor:
+        """Return the gradients, (B, p, d)."""
+        if self._formed is not None:
+            return self._formed
+        parts: list[Part] = [*self._factors, *self._lookups]
+        first, *others = (formed(part, self._shape) for part in parts)
+        return sum(others, first)
 
     def squared_norms(self, grams: Grams) -> tuple[Tensor, Tensor]:
         """Return each example's squared norm, and the sum of the magnitudes of its terms.
@@ -101,7 +115,7 @@ class ExampleGradients:
 
     def only(self, examples: Tensor) -> "ExampleGradients":
         """Return the gradients of the examples with these indices."""
-        some = ExampleGradients(torch.Size(self._shape))
+        some = ExampleGradients(self._shape)
         some._formed = None if self._formed is None else self._formed[examples]
         some._factors = [Factors(f.left[examples], f.right[examples]) for f in self._factors]
         some._lookups = [Lookups(k.ids[examples], k.rows[examples]) for k in self._lookups]
@@ -123,6 +137,44 @@ class ExampleGradients:
     def _add_formed(self, values: Tensor) -> None:
         values = values.reshape(len(values), *self._shape)
         self._formed = values if self._formed is None else self._formed.add_(values)
+
+
+class ParameterGradients:
+    """One parameter's gradients, in pieces that do not overlap once it is settled."""
+
+    def __init__(self, name: str, shape: torch.Size) -> None:
+        self.whole = Target(name, 0, matrix(shape))
+        self.pieces: dict[Target, ExampleGradients] = {}
+        self.operations: set[str] = set()  # none on the general path
+
+    @property
+    def method(self) -> str:
+        if not self.operations:
+            return "general"
+        forms = "/".join(sorted({piece.method for piece in self.pieces.values()}))
+        return f"{forms} ({', '.join(sorted(self.operations))})"
+
+    def add(self, target: Target, part: Part) -> None:
+        if target not in self.pieces:
+            self.pieces[target] = ExampleGradients(target.shape)
+        self.pieces[target].add(part)
+
+    def settle(self) -> None:
+        for piece in self.pieces.values():
+            piece.settle()
+        if any(one.end > other.start for one, other in itertools.pairwise(sorted(self.pieces))):
+            values, self.pieces = self.form(), {}
+            self.add(self.whole, Formed(values))
+
+    def form(self) -> Tensor:
+        """Return the settled gradients, (B, elements)."""
+        total = None
+        for target, piece in self.pieces.items():
+            values = piece.form().flatten(1)
+            total = values.new_zeros(len(values), self.whole.end) if total is None else total
+            total[:, target.start : target.end] += values
+        assert total is not None
+        return total
 
 
 def _squared_norms(values: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Counts the examples in a call of the model, and lets a model run on none."""
+"""Finds the examples in a call of the model, and lets a model run on none."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fsdp_dp.errors import UnsupportedModelError
@@ -12,13 +13,29 @@ class Inputs:
     """The arguments of one call. The examples lie along the first axis of its tensors."""
 
     def __init__(self, arguments: Any) -> None:
-        self._shapes = [t.shape for t in tensors_in(arguments) if t.dim()]
-        self.empty = bool(self._shapes) and self._shapes[0][0] == 0
+        self.tensors = list(tensors_in(arguments))
+        self._shapes = shapes = [t.shape for t in self.tensors if t.dim()]
+        self.empty = bool(shapes) and shapes[0][0] == 0 and not _are_empty_bags(shapes)
+        likeliest = [shape for shape in shapes if len(shape) > 1 and shape[0] != 1] or shapes
+        self._likeliest = likeliest[0] if likeliest and not self.empty else torch.Size([1])
+        self.likely_examples = max(self._likeliest[0], 1)  # until the output settles it
 
-    def count(self, output: Any) -> tuple[int, int]:
-        """Return the number of examples, and the size of the input that shows it."""
+    def is_shared(self, tensor: Tensor) -> bool:
+        """Tell whether an argument is taken to be the same for all examples."""
+        examples = self.likely_examples
+        if tensor.dim() == 0:
+            return True
+        if tensor.is_floating_point():
+            return len(tensor) == 1 < examples and tensor is not self.tensors[0]
+        if len(tensor) != examples:
+            return len(tensor) == 1 or tensor.dim() == 1
+        ambiguous = tensor.dim() == 1 and examples in self._likeliest[1:]
+        return ambiguous and _is_pattern(tensor)
+
+    def count(self, output: Any) -> tuple[int, tuple[int, ...]]:
+        """Return the number of examples, and the sizes of the inputs that hold them."""
         if self.empty:
-            return 0, 0
+            return 0, (0,)
         shapes = self._shapes
         if len({shape[0] for shape in shapes}) > 1:  # some are shared, such as a causal mask
             leading = next((len(t) for t in tensors_in(output) if t.dim() and t.requires_grad), 0)
@@ -29,7 +46,24 @@ class Inputs:
                 f"{[tuple(shape) for shape in self._shapes]}; pass and return tensors that hold "
                 "the examples along their first dimension"
             )
-        return shapes[0][0], shapes[0].numel()
+        return shapes[0][0], tuple(shape.numel() for shape in shapes)
+
+
+def with_examples(arguments: Any, donors: Tensor | None) -> Any:
+    """Return a copy of the arguments in which example i is replaced by example `donors[i]`."""
+    several = len(list(tensors_in(arguments))) > 1
+    copies: dict[int, Tensor] = {}  # attention tells self- from cross-attention by identity
+
+    def replace(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copy = tensor.clone()
+            if donors is not None and tensor.shape[:1] == donors.shape:
+                shared = several and _is_pattern(tensor)
+                copy = copy if shared else copy.copy_(tensor[donors.to(tensor.device)])
+            copies[id(tensor)] = copy
+        return copies[id(tensor)]
+
+    return map_tensors(replace, arguments)
 
 
 def with_placeholder(arguments: Any) -> Any:
@@ -48,3 +82,16 @@ def with_placeholder(arguments: Any) -> Any:
 def without_placeholder(output: Any) -> Any:
     """Return the output for an empty batch, given that for its placeholder."""
     return map_tensors(lambda tensor: tensor[:0] if tensor.dim() else tensor, output)
+
+
+def _are_empty_bags(shapes: list[torch.Size]) -> bool:
+    """Tell whether these are an `EmbeddingBag`'s ids, of which there are none, and offsets."""
+    return len(shapes) > 1 and len(shapes[0]) == len(shapes[1]) == 1 and shapes[1][0] > 0
+
+
+def _is_pattern(tensor: Tensor) -> bool:
+    """Tell whether `tensor` looks like positions, offsets or a causal mask, and not like data."""
+    if tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64):
+        return bool(tensor[0] == 0 and (tensor.diff() >= 0).all())
+    square = tensor.dim() == 2 and len(tensor) == tensor.shape[1]
+    return square and torch.equal(tensor[1:, 1:], tensor[:-1, :-1])

@@ -1,87 +1,186 @@
-"""Knows the tensors that are a trainable parameter, or were computed from one alone."""
+"""Knows the shared tensors, and which parameters each comes from. See Note [Vocabulary]."""
 
+import copy
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.parts import Part
-from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, Parts, Target, formed, matrix
+from fsdp_dp.precision.dtypes import wide
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A parameter, or the rows that an embedding looked up in one."""
+    """Where tracing ends: at a parameter, or at a tensor that knows its own way to parameters."""
 
-    name: str
+    names: tuple[str, ...]
     edge: Tensor | GradientEdge
-    numel: int
-    to_part: Callable[[Tensor], Part]  # from (B, *the source's shape)
-    is_lookup: bool = False
+    shape: torch.Size
+    onward: Callable[[Tensor], Parts] | None = None  # from (B, *shape); None for a parameter
+    is_lookup: bool = False  # it comes from rows of a table, behind that lookup's tap
+
+    def parts(self, gradients: Tensor) -> Parts:
+        if self.onward is not None:
+            return self.onward(gradients)
+        return [(Target(self.names[0], 0, matrix(self.shape)), Formed(gradients))]
+
+
+class Place(NamedTuple):
+    """Where a view's elements lie in its source, were that contiguous."""
+
+    start: int
+    strides: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Place":
+        return cls(0, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def has_strides(self, strides: Sequence[int], shape: Sequence[int]) -> bool:
+        return all(a == b or n == 1 for a, b, n in zip(self.strides, strides, shape, strict=True))
 
 
 @dataclass(frozen=True)
 class Origin:
-    """How a tensor came from its source."""
+    """How a shared tensor came about. With no sources it is constant, or cannot be traced."""
 
-    source: Source
-    same_values: bool  # it is the source, or a copy or cast of it
-    version: int | None  # None for a parameter, which the optimizer may write to
+    sources: tuple[Source, ...] = ()
+    place: Place | None = None  # if it is its one source, or a view or cast of it
+    version: int | None = None  # None for the model's own tensors, which training may write to
+
+
+UNTRACED = Origin()
 
 
 class Origins:
-    """A table from tensors, by identity, to their origins. It keeps no activation alive."""
+    """A table from shared tensors, by identity, to their origins. It keeps none of them alive."""
 
     def __init__(self) -> None:
         self.by_id: dict[int, tuple[Origin, Any]] = {}
-        self.pulling = False
+        self.gradients_expected = False  # whether autograd may now reach a parameter
 
     def of(self, tensor: Any) -> Origin | None:
+        """Return `tensor`'s origin, or None if it may hold something of the examples."""
         entry = self.by_id.get(id(tensor))
-        if entry is None or not tensor.requires_grad:
-            return None
-        origin = entry[0]
         # A write in place may have brought in anything.
-        return origin if origin.version in (None, torch_compat.version(tensor)) else None
-
-    def parameter_name(self, tensor: Any) -> str | None:
-        """Return the name of the trainable parameter that `tensor` is, or is a cast of."""
-        origin = self.of(tensor)
-        if origin is None or origin.source.is_lookup or not origin.same_values:
+        if entry is None or entry[0].version not in (None, torch_compat.version(tensor)):
             return None
-        return origin.source.name
+        return entry[0] if tensor.requires_grad else UNTRACED
 
-    def add_parameter(self, parameter: Tensor, source: Source) -> None:
-        self.by_id[id(parameter)] = (Origin(source, True, None), parameter)
+    def trace(self, tensor: Any) -> "Trace | None":
+        """Return the way from `tensor` to the trainable parameters that it is a function of."""
+        origin = self.of(tensor)
+        return Trace(self, origin, tensor) if origin and origin.sources else None
 
-    def add(self, tensor: Tensor, source: Source, same_values: bool) -> None:
+    def add(
+        self,
+        tensor: Tensor,
+        sources: tuple[Source, ...] = (),
+        place: Place | None = None,
+        *,
+        lasting: bool = False,
+    ) -> None:
         key, table = id(tensor), self.by_id
-        origin = Origin(source, same_values, torch_compat.version(tensor))
+        origin = Origin(sources, place, None if lasting else torch_compat.version(tensor))
         table[key] = (origin, weakref.ref(tensor, lambda _: table.pop(key, None)))
 
-    def pull_back(self, tensor: Tensor, origin: Origin, gradients: Tensor) -> Tensor:
-        """Turn per-example gradients for `tensor`, (B, *shape), into those for its source."""
-        if origin.same_values:
-            return gradients
-        if origin.version != torch_compat.version(tensor):
-            raise UnsupportedModelError(
-                f"a tensor made from {origin.source.name} was changed in place after it was used; "
-                "use the out-of-place operation"
-            )
-        self.pulling = True
-        try:
-            (pulled,) = torch.autograd.grad(
-                tensor,
-                [origin.source.edge],  # type: ignore[arg-type]
-                gradients.to(tensor.dtype),
+    def add_source(
+        self,
+        tensor: Tensor,
+        names: tuple[str, ...],
+        onward: Callable[[Tensor], Parts],
+        lookup: bool,
+    ) -> None:
+        source = Source(names, get_gradient_edge(tensor), tensor.shape, onward, lookup)
+        self.add(tensor, (source,), Place.whole(tensor.shape))
+
+    def carry(self, before: Tensor, after: Tensor) -> None:
+        """Let `after`, which has `before`'s values, be traced without the graph between them."""
+        if after is not before and after.requires_grad and (trace := self.trace(before)):
+            self.add_source(after, trace.names, lambda g: trace.parts(Formed(g)), trace.is_lookup)
+
+    def joint_sources(self, operands: Sequence[Tensor]) -> tuple[Source, ...]:
+        """Return the sources of a function of these shared tensors, if it can be traced."""
+        sources: dict[Source, None] = {}
+        for operand in operands:
+            if operand.requires_grad:
+                own = self.by_id[id(operand)][0].sources
+                if not own:
+                    return ()
+                sources.update(dict.fromkeys(own))
+        names = [name for source in sources for name in source.names]
+        # One source may lie on the way to another of the same parameter, and count twice.
+        if len(set(names)) < len(names) or len({source.is_lookup for source in sources}) > 1:
+            return ()
+        return tuple(sources)
+
+
+class Trace:
+    """Turns per-example gradients for a shared tensor into those for its parameters."""
+
+    def __init__(self, origins: Origins, origin: Origin, tensor: Tensor) -> None:
+        self._origins, self._sources, self._place = origins, origin.sources, origin.place
+        self._dtype = tensor.dtype
+        self._edge: Any = None if origin.place else get_gradient_edge(tensor)
+        self.shape = tensor.shape
+        self.names = tuple(name for source in origin.sources for name in source.names)
+        self.is_lookup = origin.sources[0].is_lookup
+        self.is_view = origin.place is not None
+
+    def entry(self, index: int) -> "Trace":
+        """Return the trace of `tensor[index]`, for a view."""
+        assert self._place is not None
+        (start, strides), entry = self._place, copy.copy(self)
+        entry._place, entry.shape = Place(start + index * strides[0], strides[1:]), self.shape[1:]
+        return entry
+
+    def parts(self, part: Part) -> Parts:
+        """Return the parts for the parameters, given the `part` for the tensor."""
+        place, shape, source = self._place, self.shape, self._sources[0]
+        if place and source.onward is None:
+            if place.has_strides(Place.whole(shape).strides, shape):
+                return [(Target(source.names[0], place.start, matrix(shape)), part)]
+            transposed = len(shape) == 2 and place.has_strides((1, shape[0]), shape)
+            if transposed and isinstance(part, Factors):
+                target = Target(source.names[0], place.start, (shape[1], shape[0]))
+                return [(target, Factors(part.right, part.left))]
+        if isinstance(part, Lookups):
+            part = Lookups.merged([part])
+        gradients = formed(part, matrix(shape))
+        gradients = gradients.reshape(len(gradients), *shape)
+        if place is None:
+            return self._pulled_back(gradients)
+        if shape == source.shape and place == Place.whole(shape):
+            return source.parts(gradients)
+        whole = gradients.new_zeros(len(gradients), *source.shape)
+        strides = (source.shape.numel(), *place.strides)
+        whole.as_strided(gradients.shape, strides, place.start).copy_(gradients)
+        return source.parts(whole)
+
+    def _pulled_back(self, gradients: Tensor) -> Parts:
+        def pull(gradient: Tensor) -> tuple[Tensor, ...]:
+            edges: Any = [source.edge for source in self._sources]
+            found = torch.autograd.grad(
+                [self._edge],
+                edges,
+                [gradient],
                 retain_graph=True,
-                is_grads_batched=True,
+                allow_unused=True,
             )
+            pairs = zip(self._sources, found, strict=True)
+            return tuple(gradient.new_zeros(s.shape) if g is None else g for s, g in pairs)
+
+        gradients = gradients.to(self._dtype)
+        expected, self._origins.gradients_expected = self._origins.gradients_expected, True
+        try:
+            pulled = torch_compat.map_over_rows(pull, gradients)
         finally:
-            self.pulling = False
-        return pulled
+            self._origins.gradients_expected = expected
+        for source, values in zip(self._sources, pulled, strict=True):
+            yield from source.parts(values.to(wide(values.dtype), copy=True))

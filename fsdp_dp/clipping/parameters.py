@@ -1,4 +1,4 @@
-"""Follows a model's trainable parameters by name, and refuses the gradients that leak to them."""
+"""Follows a model's parameters by name, and refuses the gradients that reach them unasked."""
 
 import functools
 import weakref
@@ -9,10 +9,8 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.origins import Origins, Source
-from fsdp_dp.clipping.parts import Formed, Part
+from fsdp_dp.clipping.origins import Origins, Place, Source
 from fsdp_dp.errors import UnsupportedModelError
-from fsdp_dp.precision.dtypes import wide
 
 
 class Parameters:
@@ -20,11 +18,13 @@ class Parameters:
 
     def __init__(self, model: nn.Module, origins: Origins) -> None:
         self._origins = origins
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
-        self.shapes = {name: parameter.shape for parameter, name in self._names.items()}
+        self._stored = dict(model.named_parameters())
+        names = {parameter: name for name, parameter in self._stored.items()}
+        self.shapes = {name: parameter.shape for name, parameter in self._stored.items()}
+        self.computed_in = {name: parameter.dtype for name, parameter in self._stored.items()}
         self._places = {
             module: [
-                (table, attribute, self._names[parameter])
+                (table, attribute, names[parameter])
                 for inner in module.modules()
                 for table in [torch_compat.own_parameters(inner)]
                 for attribute, parameter in table.items()
@@ -34,7 +34,23 @@ class Parameters:
         }
         self._storages: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._hooks: list[RemovableHandle] = []
+        self._hooked: dict[int, tuple[str, Tensor]] = {}
         self.follow(model)
+        for module in model.modules():  # constants that are not registered as buffers
+            for value in vars(module).values():
+                if isinstance(value, Tensor) and not value.requires_grad:
+                    origins.add(value)
+
+    def trainable(self) -> list[str]:
+        return [name for name, parameter in self._stored.items() if parameter.requires_grad]
+
+    def names_in(self, module: nn.Module) -> list[str]:
+        return [name for _, _, name in self._places[module]]
+
+    def name_of(self, leaf: Tensor) -> str | None:
+        """Return the name of the parameter that `leaf` is, if it is one of the model's."""
+        entry = self._hooked.get(id(leaf))
+        return entry[0] if entry else None
 
     def follow(self, module: nn.Module) -> list[tuple[str, Tensor]]:
         """Take note of, and return, the objects that are now the parameters in `module`."""
@@ -46,11 +62,15 @@ class Parameters:
             current.append((name, parameter))
             if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
                 self._storages.add(parameter.untyped_storage())
-            if parameter.requires_grad and id(parameter) not in self._origins.by_id:
-                source = Source(name, parameter, parameter.numel(), _as_formed)
-                self._origins.add_parameter(parameter, source)
-                hook = functools.partial(_refuse_leak, self._origins, name)
+                self.computed_in[name] = parameter.dtype
+            if parameter.requires_grad and id(parameter) not in self._hooked:
+                source = Source((name,), parameter, parameter.shape)
+                self._origins.add(parameter, (source,), Place.whole(source.shape), lasting=True)
+                hook = functools.partial(_refuse_stray_gradient, self._origins, name)
                 self._hooks.append(parameter.register_hook(unserializable_hook(hook)))
+                self._hooked[id(parameter)] = (name, parameter)
+            elif id(parameter) not in self._origins.by_id:
+                self._origins.add(parameter, lasting=True)
         return current
 
     def keepable(self, tensor: Tensor) -> Tensor:
@@ -62,19 +82,17 @@ class Parameters:
             hook.remove()
 
 
-def no_rule_for(name: str) -> UnsupportedModelError:
+def still_sharded(name: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"{name} is used in a way that has no per-example rule, or outside a call of the model. "
-        "Use it through a linear, embedding, convolution or normalisation operation, or broadcast "
-        "it over the batch, inside model(...); or freeze it with requires_grad_(False). For a "
-        "penalty on the weights, use the optimizer's weight_decay"
+        f"{name} is used outside a call of its block, where it is still sharded; give "
+        "FSDP2Wrapper blocks= that name only modules which are called as a whole"
     )
 
 
-def _refuse_leak(origins: Origins, name: str, gradient: Any) -> None:
-    if gradient is not None and not origins.pulling:
-        raise no_rule_for(name)
-
-
-def _as_formed(gradients: Tensor) -> Part:
-    return Formed(gradients.to(wide(gradients.dtype), copy=True))
+def _refuse_stray_gradient(origins: Origins, name: str, gradient: Any) -> None:
+    if gradient is not None and not origins.gradients_expected:
+        raise UnsupportedModelError(
+            f"{name} gets a gradient other than through the output of a call of the model, so it "
+            "cannot be split by example. Use it only inside model(...), or freeze it with "
+            "requires_grad_(False). For a penalty on the weights, use the optimizer's weight_decay"
+        )

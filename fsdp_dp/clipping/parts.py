@@ -1,10 +1,12 @@
 """The forms that a use's per-example gradients take. See Note [Vocabulary].
 
-Each stands for B matrices of shape (p, d): the parameter, flattened after its first dimension.
+Each stands for B matrices of shape (p, d): the weight, flattened after its first dimension.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -84,6 +86,34 @@ class Lookups:
 
 
 Part = Formed | Factors | Lookups
+
+
+class Target(NamedTuple):
+    """The run of a parameter's elements that a part is for: all, or one expert's matrix, say."""
+
+    name: str
+    start: int
+    shape: tuple[int, int]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.shape[0] * self.shape[1]
+
+
+Parts = Iterable[tuple[Target, Part]]
+
+
+def matrix(shape: Sequence[int]) -> tuple[int, int]:
+    """Return (p, d) for a weight of this shape."""
+    return shape[0] if shape else 1, math.prod(shape[1:])
+
+
+def formed(part: Part, shape: tuple[int, int]) -> Tensor:
+    """Return the gradients that `part` stands for, (B, p, d). Lookups must be merged."""
+    if isinstance(part, Lookups):
+        return part.add_to(part.rows.new_zeros(len(part.rows), *shape))
+    values = part.values if isinstance(part, Formed) else part.form()
+    return values.reshape(len(values), *shape)
 
 
 def wide_bmm(first: Tensor, second: Tensor) -> Tensor:

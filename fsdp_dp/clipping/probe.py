@@ -3,9 +3,9 @@
 Note [Probing]
 Shapes cannot tell: a time-major tensor with as many steps as examples looks batch-major. So the
 backward is first run a few times on random output gradients, each time with those of about half the
-examples set to zero. Zero stays exactly zero, so a layout is refuted as soon as a row that it gives
-to a silenced example gets a gradient. For every two examples there is a round that keeps the one
-and silences the other, so a layout that survives proves that no gradient passes between examples.
+examples set to zero. Zero stays exactly zero, so the rounds in which a row gets a gradient spell
+out whose it is. For every two examples there is a round that keeps the one and silences the other,
+so a row that two examples reach matches neither.
 
 What was found is kept for later forwards that have the same uses and matching shapes. The first
 two steps are probed regardless, as weights that start at zero hide paths in the first.
@@ -13,21 +13,21 @@ two steps are probed regardless, as weights that start at zero hide paths in the
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from fractions import Fraction
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.rows import WHOLE, Rows, possible_rows
+from fsdp_dp.clipping.findings import Layouts, assign, signature
+from fsdp_dp.clipping.graph import Graph
+from fsdp_dp.clipping.rows import Listed, Rows, possible_rows
 from fsdp_dp.clipping.use import Use
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.parallel.ranks import Ranks
 
 _STEPS_PROBED = 2
-_PROGRAMS_KEPT = 64
-
-# For each use its layout, and the length of the examples' axis over the size of the model's input.
-# The second is None where the axis has one entry per example.
-_Solution = list[tuple[Rows | None, Fraction | None]]
+_NOBODY, _SEVERAL = -1, -2
 
 
 def rounds_for(examples: int) -> int:
@@ -50,12 +50,6 @@ def live_rows(gradient: Tensor, row_axes: int) -> Tensor:
     return (largest > 0) & largest.isfinite()
 
 
-def reaches_silenced(live: Tensor, rows: Rows, kept: Tensor) -> Tensor:
-    """Return whether a row is live that `rows` gives to an example which is not `kept`."""
-    touched = rows.by_example(live, len(kept)).reshape(len(kept), -1).any(1)
-    return (touched & ~kept.to(live.device)).any()
-
-
 class Schedule:
     """Keeps a check to the first two steps in which it can run."""
 
@@ -75,94 +69,143 @@ class Schedule:
 
 
 class Probe:
-    """One series of rounds over the uses of one forward."""
+    """One series of rounds over the uses that one loss depends on."""
 
-    def __init__(self, uses: Sequence[Use], examples: int, rounds: int) -> None:
-        self._examples = examples
-        self._rounds = kept_examples(examples, rounds)
-        self._kept = self._rounds[0]
-        self._candidates = {use: possible_rows(use.row_shape, examples) for use in uses}
-        # For each use that a gradient reached: whether any was live, then which layouts it refuted.
+    def __init__(self, graph: Graph, uses: Sequence[Use], rounds: int) -> None:
+        self._graph, self._uses, self._examples = graph, uses, graph.examples
+        # Bit r of a code is set if round r keeps the example, or gives the row a gradient.
+        kept = kept_examples(graph.examples, rounds)
+        self._codes = (kept.long() << torch.arange(rounds, device="cpu")[:, None]).sum(0)
         self._seen: dict[Use, Tensor] = {}
+        self._certain = True
+        self._random = [_random_like(tensor) for tensor in graph.gradients]
+        watched = set(uses)
+        for number, own in enumerate(kept):
 
-    def output_gradients(self, like: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Yield each round's gradients for outputs that hold the examples along axis 0."""
-        random = [_random_like(tensor) for tensor in like]
-        for kept in self._rounds:
-            self._kept = kept.to(like[0].device)
-            yield [self._silence(tensor) for tensor in random]
+            def observe(use: Use, gradient: Tensor, _: object, number: int = number) -> bool:
+                if use in watched and gradient.numel():
+                    bit = live_rows(gradient, len(use.row_shape)).int() << number
+                    self._seen[use] = self._seen[use] | bit if use in self._seen else bit
+                return True
 
-    def observe(self, use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
-        """Listen to a tap."""
-        if use not in self._candidates or not gradient.numel():
+            graph.sweep(observe, graph.silenced(own, self._random))
+
+    def conclude(self, ranks: Ranks) -> Layouts | None:
+        """Give each use a layout that holds for this batch. Return them, if beyond doubt.
+
+        Raise if a row that holds something of the examples is reached by more than one.
+        """
+        layouts: Layouts = dict.fromkeys(self._uses)
+        unsettled = self._settle_routed(layouts)
+        crowded = [use for use in unsettled if not self._settle(use, layouts)]
+        reached = set(crowded)
+        if ranks.most_among_shards(bool(crowded) and any(use.defers for use in self._uses))[0]:
+            reached = self._reached_in_earnest(reached)
+        for use in reversed(crowded):  # the last lies nearest to the cause
+            if use in reached and not use.shared:
+                raise mixed(use, self._examples)
+            use.general = use in reached
+        return layouts if self._certain else None
+
+    def _reached_in_earnest(self, uses: set[Use]) -> set[Use]:
+        """Return those `uses` that get a gradient when it stops where the real one will."""
+        reached = set()
+
+        def observe(use: Use, gradient: Tensor, _: object) -> bool:
+            if use in uses and live_rows(gradient, len(use.row_shape)).any():
+                reached.add(use)
+            return use.flows
+
+        self._graph.sweep(observe, self._random)
+        return reached
+
+    def _settle_routed(self, layouts: Layouts) -> list[Use]:
+        """Settle the uses whose routes hold, and return the others. See Note [Routing]."""
+        unsettled, kinds = [], defaultdict(list)
+        for use in self._uses:
+            use.rows, use.general, use.unchecked = None, False, False
+            if use.route is not None:
+                kinds[signature(use, self._examples)].append(use)
+            elif use in self._seen:
+                unsettled.append(use)
+        for uses in kinds.values():
+            seen = [use for use in uses if use in self._seen]
+            assert uses[0].route is not None
+            left = [
+                rows
+                for rows in possible_rows((uses[0].route.length,), self._examples)
+                if all(self._route_fits(use, rows) for use in seen)
+            ]
+            live = any(self._seen[use].any() for use in seen)
+            self._certain &= live and len(left) == 1
+            if not (live and left):
+                unsettled += seen
+                continue
+            for use in uses:
+                layouts[use] = left[0]
+                assign(use, left[0], self._examples)
+        return unsettled
+
+    def _route_fits(self, use: Use, rows: Rows) -> bool:
+        assert use.route is not None
+        if use.broadcast_axes is not None and 0 not in use.broadcast_axes:
+            return False
+        seen, owners = self._seen[use], rows.owners(*use.route, self._examples)
+        return _within(seen, self._codes.to(seen.device)[owners.to(seen.device)])
+
+    def _settle(self, use: Use, layouts: Layouts) -> bool:
+        """Decide how `use` is handled, unless several examples reach one of its rows."""
+        seen, axes = self._seen[use], use.broadcast_axes
+        codes = self._codes.to(seen.device)
+        left = [
+            rows
+            for rows in possible_rows(use.row_shape, self._examples)
+            if _within(rows.by_example(seen, self._examples), codes)
+        ]
+        use.unchecked = not seen.any()
+        self._certain &= not use.unchecked and len(left) <= 1
+        if usable := [rows for rows in left if axes is None or rows.axis in axes]:
+            use.rows = layouts[use] = usable[0]
             return True
-        live = live_rows(gradient, len(use.row_shape))
-        refuted = (reaches_silenced(live, rows, self._kept) for rows in self._candidates[use])
-        seen = torch.stack([live.any(), *refuted])
-        self._seen[use] = self._seen[use] | seen if use in self._seen else seen
+        if use.defers or use.unchecked:
+            return True
+        if left and use.direct:
+            raise UnsupportedModelError(
+                f"{use.names[0]} has a row of its own for each place in the batch, so an example's "
+                "gradient depends on the others' number; give it the size 1 along that axis"
+            )
+        owners = self._owners(seen)
+        if (owners == _SEVERAL).any():
+            return False
+        for axis in range(owners.dim()) if axes is None else axes & set(range(owners.dim())):
+            along = owners.movedim(axis, 0).reshape(owners.shape[axis], -1)
+            first = along.amax(1, keepdim=True)
+            if ((along == first) | (along == _NOBODY)).all():
+                use.rows, use.unchecked, self._certain = Listed(axis, first[:, 0]), True, False
+                return True
+        use.general = True
         return True
 
-    def conclude(self) -> bool:
-        """Give each use a layout that holds for this batch. Return whether all are beyond doubt."""
-        certain = True
-        for use, candidates in self._candidates.items():
-            use.rows = None
-            if use in self._seen:
-                live, *refuted = self._seen[use].tolist()
-                left = [rows for rows, out in zip(candidates, refuted, strict=True) if not out]
-                use.rows, use.unchecked = left[0] if left else None, not live
-                certain = certain and live and len(left) <= 1 and not use.after_indexing
-        return certain
-
-    def _silence(self, tensor: Tensor) -> Tensor:
-        if self._examples == 0:
-            return tensor
-        kept = self._kept.to(tensor.device)[:, None]
-        return (tensor.reshape(self._examples, -1) * kept).view(tensor.shape)
+    def _owners(self, seen: Tensor) -> Tensor:
+        table = torch.full((int(seen.max()) + int(self._codes.max()) + 1,), _SEVERAL, device="cpu")
+        table[self._codes] = torch.arange(self._examples, device="cpu")
+        table[0] = _NOBODY
+        return table.to(seen.device)[seen]
 
 
-class Findings:
-    """The layouts that earlier probes established."""
-
-    def __init__(self) -> None:
-        self._solutions: dict[object, list[_Solution]] = {}
-
-    def recall(self, program: object, uses: Sequence[Use], examples: int, input_size: int) -> bool:
-        """Give each use its layout and return True, if they are known."""
-        if examples < 2:
-            for use in uses:
-                use.rows = WHOLE
-            return True
-        for solution in self._solutions.get(program, ()):
-            layouts = [rows for rows, _ in solution]
-            if solution == _describe(uses, layouts, examples, input_size):
-                for use, rows in zip(uses, layouts, strict=True):
-                    use.rows = rows
-                return True
-        return False
-
-    def forget(self, program: object) -> None:
-        self._solutions.pop(program, None)
-
-    def remember(
-        self, program: object, uses: Sequence[Use], examples: int, input_size: int
-    ) -> None:
-        solution = _describe(uses, [use.rows for use in uses], examples, input_size)
-        self._solutions.setdefault(program, []).insert(0, solution)
-        if len(self._solutions) > _PROGRAMS_KEPT:
-            del self._solutions[next(iter(self._solutions))]
+def mixed(use: Use, examples: int) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"the rows {tuple(use.row_shape)} of the {use} cannot be divided among the {examples} "
+        "examples. Something after it mixes examples (a mean, a softmax or attention across the "
+        "batch), or the model's inputs and outputs do not hold the examples along their first "
+        "dimension. Compute each example's output from that example alone. If all examples share "
+        "these rows, make their input a buffer, or an argument whose first dimension is 1"
+    )
 
 
-def _describe(
-    uses: Sequence[Use], layouts: Sequence[Rows | None], examples: int, input_size: int
-) -> _Solution:
-    # A flattened axis that does not grow with the input may hold, say, only the unpadded tokens.
-    def density(use: Use, rows: Rows | None) -> Fraction | None:
-        if rows is None or rows.axis is None or use.row_shape[rows.axis] == examples:
-            return None
-        return Fraction(use.row_shape[rows.axis], max(input_size, 1))
-
-    return [(rows, density(use, rows)) for use, rows in zip(uses, layouts, strict=True)]
+def _within(seen: Tensor, codes: Tensor) -> bool:
+    """Tell whether each `seen[i]` shows only rounds of `codes[i]`."""
+    return not (seen.reshape(len(codes), -1) & ~codes[:, None]).any()
 
 
 def _random_like(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -25,8 +26,37 @@ class Rows:
             return tensor.unflatten(self.axis, (-1, examples)).movedim(self.axis + 1, 0)
         return tensor.unflatten(self.axis, (examples, -1)).movedim(self.axis, 0)
 
+    def owners(self, places: Tensor, length: int, examples: int) -> Tensor:
+        """Return the example at each of these `places` on an axis of this `length`."""
+        return places % examples if self.interleaved else places // (length // examples)
+
 
 WHOLE = Rows(None)
+
+
+class Listed:
+    """Entry i of `axis` belongs to example `owners[i]`, or to none if that is negative."""
+
+    def __init__(self, axis: int, owners: Tensor) -> None:
+        self.axis, self.owners = axis, owners
+        self._slots: tuple[Tensor, Tensor] | None = None
+
+    def by_example(self, tensor: Tensor, examples: int) -> Tensor:
+        """Like `Rows.by_example`, but a copy, in which zeros fill up the shorter shares."""
+        if self._slots is None:
+            numbers = torch.arange(examples, device=self.owners.device)
+            self._slots = first_chosen(self.owners == numbers[:, None])
+        places, filler = (slots.to(tensor.device) for slots in self._slots)
+        picked = tensor.index_select(self.axis, places.flatten())
+        picked.masked_fill_(filler.view(-1, *[1] * (tensor.dim() - self.axis - 1)), 0)
+        return picked.unflatten(self.axis, places.shape).movedim(self.axis, 0)
+
+
+def first_chosen(chosen: Tensor, most: int | None = None) -> tuple[Tensor, Tensor]:
+    """Return the places of the True entries in each row of `chosen`, and which are only filler."""
+    most = max(int(chosen.sum(1).max()), 1) if most is None else most
+    found, places = chosen.byte().sort(dim=1, descending=True, stable=True)
+    return places[:, :most].contiguous(), found[:, :most] == 0
 
 
 def possible_rows(shape: tuple[int, ...], examples: int) -> list[Rows]:

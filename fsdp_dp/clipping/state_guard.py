@@ -1,7 +1,7 @@
 """Refuses a forward that writes into the model, where data would bypass clipping and noise."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -40,7 +40,8 @@ class StateGuard:
         }
         self._check_modules()
 
-    def before_forward(self) -> None:
+    def before_forward(self) -> Iterable[Tensor]:
+        """Start to watch the model's buffers, and return them."""
         self._check_modules()
         self._buffers = self._current_buffers()
         self._versions, self._copies = {}, {}
@@ -48,6 +49,7 @@ class StateGuard:
         if self._to_compare and self._model.training:
             self._to_compare -= 1
             self._copies = {name: buffer.clone() for name, buffer in self._buffers.items()}
+        return self._buffers.values()
 
     def watch(self, tensors: list[tuple[str, Tensor]]) -> None:
         """Require that these tensors stay as they are until `after_forward`."""

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 # Takes the gradient and the saved tensors, and tells whether the gradient flows on.
-Listener = Callable[[Tensor, tuple[Tensor, ...]], bool]
+_Listener = Callable[[Tensor, tuple[Tensor, ...]], bool]
 
 
 class Tap(torch.autograd.Function):
     """The identity. `token` requires grad, so the output does even where the input does not."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, token: Tensor, listener: Listener, *saved: Tensor) -> Any:
+    def forward(
+        ctx: Any, tensor: Tensor, token: Tensor, listener: _Listener, *saved: Tensor
+    ) -> Any:
         ctx.listener = listener
         ctx.unused = (None,) * (2 + len(saved))
         ctx.save_for_backward(*saved)

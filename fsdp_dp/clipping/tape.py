@@ -1,190 +1,131 @@
-"""Hooks a model, and turns each forward and backward into a sum of clipped gradients."""
+"""Hooks a model, and records each forward for `clipping.backward`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
-from fsdp_dp import torch_compat
-from fsdp_dp.clipping.anchor import Anchors, Arrival, Call
+from fsdp_dp.clipping.anchor import Anchors, Call
+from fsdp_dp.clipping.backward import Backward
+from fsdp_dp.clipping.blocks import Blocks
 from fsdp_dp.clipping.capture import Capture
-from fsdp_dp.clipping.collector import Collector
-from fsdp_dp.clipping.flat import ClippedSum
 from fsdp_dp.clipping.inputs import Inputs, with_placeholder, without_placeholder
 from fsdp_dp.clipping.origins import Origins
 from fsdp_dp.clipping.parameters import Parameters
-from fsdp_dp.clipping.probe import Findings, Probe, Schedule, rounds_for
+from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.state_guard import StateGuard
-from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.layout import Layout
-from fsdp_dp.precision.dtypes import full_precision_products
-from fsdp_dp.privacy.plan import Plan
+from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.trees import tensors_in
-
-_Listener = Callable[[Use, Tensor, tuple[Tensor, ...]], bool]
 
 
 class Tape:
-    """Gives `on_sum` the clipped sum and the number of examples of each backward pass."""
+    """The state of the forward that is running, and of what the backward needs from it."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        layout: Layout,
-        plan: Plan,
-        on_sum: Callable[[ClippedSum, int], None],
-    ) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, backward: Backward) -> None:
+        self.model, self.layout, self.backward = model, layout, backward
         self.steps = 0  # the optimizer counts them
         self.latest_shape = torch.Size()  # of the latest forward's first output
-        self.anchors = Anchors(self._backward)
-        self._ranks, self._plan, self._on_sum = layout.ranks, plan, on_sum
-        self._guard = StateGuard(model)
-        origins = Origins()
-        self._parameters = Parameters(model, origins)
-        self._capture = Capture(origins, self._guard, self._on_gradient)
-        self._findings, self._schedule = Findings(), Schedule()
-        self._listener: _Listener | None = None
+        self.anchors = Anchors(self._on_backward)
+        self._guard, self._origins = StateGuard(model), Origins()
+        self.parameters = Parameters(model, self._origins)
+        self.capture = Capture(self._origins, self._guard)
+        self._blocks = Blocks(model, layout, self._origins, self._after_gather)
+        self._device = layout.ranks.device
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        self._generators = [value for value in attributes if isinstance(value, torch.Generator)]
+        self._calls = 0
+        self._recording: Recording | None = None
         self._inputs: Inputs | None = None  # of the forward that is running
         self._finished: Inputs | None = None
+        self._replayed: list[Any] | None = None  # receives the output while a replay runs
         self._forward = contextlib.ExitStack()
+        before, after = model.register_forward_pre_hook, model.register_forward_hook
         self._hooks = [
-            model.register_forward_pre_hook(_Hook(self._before_forward), with_kwargs=True),
-            model.register_forward_hook(_Hook(self._stop_capture), always_call=True),
-            model.register_forward_hook(_Hook(self._after_forward)),
-            *(
-                module.register_forward_pre_hook(_Hook(self._after_gather))
-                for module in layout.gathering_modules
-                if module is not model
-            ),
+            before(_Hook(self._record), with_kwargs=True, prepend=True),
+            before(_Hook(self._before_forward), with_kwargs=True),
+            after(_Hook(self._stop_capture), always_call=True),
+            after(_Hook(self._after_forward)),
         ]
 
     def detach(self) -> None:
         """Leave the model as it was."""
-        self._parameters.release()
+        self.parameters.release()
+        self._blocks.detach()
         for hook in self._hooks:
             hook.remove()
 
-    def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._inputs is not None or self._listener is not None:
+    def replay(self, call: Call, donors: Tensor | None) -> tuple[list[Tensor], Chain]:
+        """Run `call` again with no capture, and return the outputs that its loss used."""
+        replayed: list[Any] = []
+        self._replayed = replayed
+        try:
+            call.recording.replay(self.model, donors)
+        finally:
+            self._replayed = None
+        outputs, chain = replayed
+        return [outputs[place] for place in call.used], chain
+
+    def _record(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._inputs is not None or self.capture.listener is not None:
             raise UnsupportedModelError(
                 "the model was called from inside its own forward or backward; "
                 "recurse into, or checkpoint, its submodules instead"
             )
-        self._guard.before_forward()
+        if self._replayed is None and torch.is_grad_enabled():
+            self._recording = Recording((args, kwargs), self._device, self._generators)
+
+    def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._replayed is None:
+            for buffer in self._guard.before_forward():
+                if id(buffer) not in self._origins.by_id:
+                    self._origins.add(buffer, lasting=True)
         self._after_gather(model)
-        self._inputs = Inputs((args, kwargs))
-        arguments = with_placeholder((args, kwargs)) if self._inputs.empty else None
-        self._capture.restart()
-        self._capture.batch_indices.add_inputs((args, kwargs))
-        if torch.is_grad_enabled() or model.training:
-            self._forward.enter_context(self._capture)
+        self._inputs = inputs = Inputs((args, kwargs))
+        arguments = with_placeholder((args, kwargs)) if inputs.empty else None
+        self._blocks.begin(replaying=self._replayed is not None)
+        if self._replayed is None and (torch.is_grad_enabled() or model.training):
+            self.capture.finish(None)
+            self.capture.routes.examples = inputs.likely_examples
+            for tensor in inputs.tensors:
+                if not tensor.requires_grad and inputs.is_shared(tensor):
+                    self._origins.add(tensor)
+                elif not tensor.requires_grad:
+                    self._origins.by_id.pop(id(tensor), None)
+            self._forward.enter_context(self.capture.active())
         return arguments
 
-    def _after_gather(self, module: nn.Module, *_: Any) -> None:
-        self._guard.watch(self._parameters.follow(module))
+    def _after_gather(self, module: nn.Module) -> None:
+        self._guard.watch(self.parameters.follow(module))
 
     def _stop_capture(self, *_: Any) -> None:
         self._forward.close()
         self._finished, self._inputs = self._inputs, None
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
-        inputs, uses = self._finished, self._capture.restart()
+        inputs, recording, chain = self._finished, self._recording, self._blocks.end()
+        self._finished = self._recording = None
         assert inputs is not None
+        if self._replayed is not None:
+            self._replayed += [list(tensors_in(output)), chain]
+            return None
+        uses, doubts = self.capture.finish(output)
         self._guard.after_forward()
         self.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
-        if torch.is_grad_enabled():
-            output = self.anchors.attach(output, *inputs.count(output), uses)
+        if torch.is_grad_enabled() and recording is not None:
+            examples, sizes = inputs.count(output)
+            for use in uses:
+                use.input_sizes = sizes
+            self._calls += 1
+            call = Call(self._calls, examples, uses, doubts, recording, chain)
+            output = self.anchors.attach(output, call)
         return without_placeholder(output) if inputs.empty else output
 
-    def _on_gradient(self, use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
-        if self._listener is None:
-            raise UnsupportedModelError(
-                f"the loss reaches the {use} other than through the model's output; "
-                "return every tensor that the loss needs from the model's forward"
-            )
-        with torch_compat.unwatched():
-            return self._listener(use, gradient, saved)
-
-    def _backward(self, arrivals: list[Arrival]) -> None:
-        call, outputs, gradients = self._checked(arrivals)
-        with torch.autocast(gradients[0].device.type, enabled=False):
-            self._assign_rows(call, outputs, gradients, [g is None for g in arrivals[0][1]])
-            collector = Collector(call.uses, self._parameters, call.examples)
-            with self._listening(collector):
-                torch.autograd.backward(outputs, gradients)
-            del outputs, gradients
-            call.uses.clear()
-            arrivals.clear()
-            # A loss that is the batch's mean gives each example 1/B of its own gradient.
-            scale = call.examples if self._plan.loss_reduction == "mean" else 1
-            with full_precision_products():
-                clipped = ClippedSum(collector.gradients, self._plan.max_grad_norm, scale)
-                self._on_sum(clipped, call.examples)
-
-    def _checked(self, arrivals: list[Arrival]) -> tuple[Call, list[Any], list[Tensor]]:
-        """Return the call, and the outputs that the loss used with their gradients."""
-        if len(arrivals) > 1 or self._listener is not None:
-            raise UnsupportedModelError(
-                "one loss depends on several calls of the model, which may or may not hold the "
-                "same examples; call backward once per call, or give the model all inputs at once"
-            )
-        call, gradients = arrivals[0]
-        if call.outputs is None:
-            raise RuntimeError(
-                "a second backward through one forward would count its examples twice; "
-                "add the losses and call backward once"
-            )
-        used = [(o, g) for o, g in zip(call.outputs, gradients, strict=True) if g is not None]
-        call.outputs = None
-        for _, gradient in used:
-            if gradient.dim() == 0 or len(gradient) % max(call.examples, 1):
-                raise UnsupportedModelError(
-                    f"the loss uses a model output of shape {tuple(gradient.shape)}, which does "
-                    f"not hold the {call.examples} examples along its first dimension. A loss that "
-                    "the model reduces itself, as Hugging Face models do when given labels, cannot "
-                    "be split by example; pass the logits to the criterion instead. If the model "
-                    "ends in squeeze(), name the dimension"
-                )
-        return call, [output for output, _ in used], [gradient for _, gradient in used]
-
-    def _assign_rows(
-        self, call: Call, outputs: list[Any], gradients: list[Tensor], unused: list[bool]
-    ) -> None:
-        """Give each use its layout, from memory or by probing. See Note [Probing]."""
-        program = (*unused, *((u.operation, u.names, len(u.row_shape)) for u in call.uses))
-        batch = (call.uses, call.examples, call.input_size)
-        due = call.examples > 1 and self._schedule.due(self.steps)
-        if due:
-            self._findings.forget(program)
-        known = self._findings.recall(program, *batch)
-        # A sharded model's backward gathers weights, so all its ranks run the same rounds.
-        rounds = self._ranks.most_among_shards(0 if known else rounds_for(call.examples))
-        if not rounds:
-            return
-        probe = Probe([] if known else call.uses, call.examples, rounds)
-        # Edges, not tensors: given any tensor, `backward` would switch the capture off.
-        token = [get_gradient_edge(self._capture.token)]
-        with self._listening(probe.observe):
-            for silenced in probe.output_gradients(gradients):
-                torch.autograd.backward(outputs, silenced, retain_graph=True, inputs=token)
-        if not known:
-            self._schedule.done(self.steps)
-            if probe.conclude():
-                self._findings.remember(program, *batch)
-
-    @contextlib.contextmanager
-    def _listening(self, listener: _Listener) -> Iterator[None]:
-        self._listener = listener
-        try:
-            with self._capture:  # a checkpoint must recompute the graph that its forward built
-                yield
-        finally:
-            self._listener = None
-            self._capture.restart()
+    def _on_backward(self, arrivals: list[Any]) -> None:
+        self.backward.run(self, arrivals)
 
 
 class _Hook:

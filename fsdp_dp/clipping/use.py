@@ -1,12 +1,11 @@
 """What is recorded of one use of a parameter. See Note [Vocabulary]."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from fsdp_dp.clipping.parts import Part
-from fsdp_dp.clipping.rows import Rows
-
-Parts = Iterable[tuple[str, Part]]
+from fsdp_dp.clipping.parts import Parts
+from fsdp_dp.clipping.routes import Route
+from fsdp_dp.clipping.rows import Listed, Rows
 
 # Takes the output's gradient and the saved tensors, each with a leading axis of examples.
 Emit = Callable[..., Parts]
@@ -14,6 +13,7 @@ Emit = Callable[..., Parts]
 
 @dataclass(eq=False)
 class Use:
+    # Set by the rule.
     operation: str
     names: tuple[str, ...]  # of the trainable parameters involved
     row_shape: tuple[int, ...]  # the output's leading axes, along one of which the examples lie
@@ -22,12 +22,26 @@ class Use:
     broadcast_axes: frozenset[int] | None = None
     # Whether the gradient flows on to an earlier use when the examples lie along no such axis.
     defers: bool = False
-    # Whether rows were picked by an index tensor earlier in the forward.
-    after_indexing: bool = False
-    # Set before the backward, by the probe. None: no layout keeps the examples apart.
-    rows: Rows | None = None
-    # Set if the probe found the gradient to be zero, so that it could not check `rows`.
-    unchecked: bool = False
+    # Whether the tensor that was broadcast is a parameter itself, or a view of one.
+    direct: bool = False
+    # Whether the output holds nothing of the examples, so that they may all use the same rows.
+    shared: bool = False
+
+    # Set by the capture.
+    route: Route | None = None  # of the output's first axis
+    size: int = 0  # the elements of the output and of the saved tensors
+    checkpointed: bool = False
+    input_sizes: tuple[int, ...] = ()  # of the model's arguments that hold the examples
+
+    # Set before the backward, by the probe.
+    rows: Rows | Listed | None = None  # None: no gradient is expected, or no layout fits
+    general: bool = False  # no layout fits, though the examples do not mix
+    unchecked: bool = False  # the probe found zero gradients, and so could not check `rows`
+
+    @property
+    def flows(self) -> bool:
+        """Whether the real backward goes on past the tap."""
+        return self.broadcast_axes is None or (self.defers and self.rows is None)
 
     def __str__(self) -> str:
         return f"{self.operation} on {' and '.join(self.names)}"

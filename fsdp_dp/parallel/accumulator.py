@@ -1,7 +1,6 @@
 """The private sum of clipped gradients, from the first micro-batch of a step until its noise."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -18,10 +17,13 @@ from fsdp_dp.precision.dtypes import wide
 _BUCKET_SIZE = 2**23
 
 # Counts that travel behind a bucket's sums, which spares DP-DDP a collective.
-_COUNTS = 2
+_COUNTS = 3
 
 # Adds noise in place to (the flat values, the parameter's name, the index of the first value).
 AddNoise = Callable[[Tensor, str, int], None]
+
+# Returns this rank's whole gradient for a parameter's name; None stands for zero.
+_Take = Callable[[str], Tensor | None]
 
 
 class _Bucket:
@@ -39,15 +41,15 @@ class _Bucket:
         self.message = torch.zeros(size + _COUNTS, dtype=dtype, device=device)
         self.sum, self.counts = self.message[:size], self.message[size:]
 
+    @property
+    def travels(self) -> bool:
+        """Whether each micro-batch's sums are reduce-scattered."""
+        return self.shards.size > 1
+
     def placed(self) -> Iterator[tuple[Slice, int]]:
         return zip(self.slices, self.offsets, strict=True)
 
-    def add_locally(self, take: Callable[[str], Tensor | None]) -> None:
-        for piece, offset in self.placed():
-            if (gradient := take(piece.name)) is not None:
-                self.sum[offset : offset + piece.size].add_(gradient.reshape(-1))
-
-    def pack(self, take: Callable[[str], Tensor | None]) -> Tensor:
+    def pack(self, take: _Take) -> Tensor:
         """Return whole gradients as (shards, size): row r is what rank r keeps."""
         packed = self.sum.new_empty(self.shards.size, len(self.sum))
         for piece, offset in self.placed():
@@ -71,6 +73,66 @@ class _Bucket:
                 add_noise(self.sum[begin:end], piece.name, piece.start + begin - offset)
 
 
+class Intake:
+    """Takes this rank's whole gradients from one backward, each at most once.
+
+    All ranks that share a sharded model must call `send` and `close` together.
+    """
+
+    def __init__(self, buckets: list[_Bucket]) -> None:
+        self._carrier = buckets[0]
+        self._unsent = buckets[::-1]
+        self._local = {
+            piece.name: bucket.sum[offset : offset + piece.size]
+            for bucket in buckets
+            if not bucket.travels
+            for piece, offset in bucket.placed()
+        }
+        self._waiting: dict[str, Tensor] = {}
+        self._travelling: tuple[Any, _Bucket, Tensor] | None = None
+
+    def vote(self, votes: Tensor) -> None:
+        self._carrier.counts[-1] += votes.to(self._carrier.counts.device)
+
+    def put(self, name: str, gradient: Tensor) -> None:
+        if name in self._local:
+            self._local[name].add_(gradient.reshape(-1).to(self._local[name].device))
+        else:
+            self._waiting[name] = gradient
+
+    def send(self, final: Container[str]) -> None:
+        """Start reducing the buckets whose parameters are all `final`."""
+        for bucket in list(self._unsent):
+            if bucket.travels and all(piece.name in final for piece in bucket.slices):
+                self._unsent.remove(bucket)
+                self._start(bucket, lambda name: self._waiting.pop(name, None))
+
+    def close(self, take: _Take | None = None) -> None:
+        """Reduce the rest. `take` is asked for each name, while the previous bucket travels."""
+        take = take or (lambda name: self._waiting.pop(name, None))
+        for bucket in self._unsent:
+            if bucket.travels:
+                self._start(bucket, take)
+                continue
+            for piece in bucket.slices:
+                if (gradient := take(piece.name)) is not None:
+                    self.put(piece.name, gradient)
+        self._land()
+
+    def _start(self, bucket: _Bucket, take: _Take) -> None:
+        assert bucket.shards.group is not None
+        packed, received = bucket.pack(take), torch.empty_like(bucket.sum)
+        self._land()
+        work = torch_compat.start_reduce_scatter(received, packed.view(-1), bucket.shards.group)
+        self._travelling = (work, bucket, received)
+
+    def _land(self) -> None:
+        if self._travelling is not None:
+            (work, bucket, received), self._travelling = self._travelling, None
+            work.wait()
+            bucket.sum.add_(received)
+
+
 class Accumulator:
     """Sums clipped gradients over micro-batches and ranks, and lets them out only with noise.
 
@@ -82,44 +144,22 @@ class Accumulator:
         self._layout = layout
         self._buckets: list[_Bucket] = []
 
-    def add(self, take: Callable[[str], Tensor | None]) -> None:
-        """Add this rank's whole gradient for each trainable parameter; None stands for zero.
-
-        All ranks that share a sharded model must call this together. `take` is called once for
-        each name, while the previous bucket travels.
-        """
-        travelling: deque[tuple[Any, _Bucket, Tensor]] = deque()
-
-        def land() -> None:
-            work, bucket, received = travelling.popleft()
-            work.wait()
-            bucket.sum.add_(received)
-
-        for bucket in reversed(self._open_buckets()):
-            if bucket.shards.group is None or bucket.shards.size == 1:
-                bucket.add_locally(take)
-                continue
-            packed, received = bucket.pack(take), torch.empty_like(bucket.sum)
-            if travelling:
-                land()
-            work = torch_compat.start_reduce_scatter(received, packed.view(-1), bucket.shards.group)
-            travelling.append((work, bucket, received))
-        if travelling:
-            land()
+    def open_intake(self) -> Intake:
+        return Intake(self._open_buckets())
 
     @torch.no_grad()
     def release(
         self, add_noise: AddNoise, divisor: float, counts: tuple[int, int]
-    ) -> Sequence[int]:
+    ) -> tuple[Sequence[int], Tensor]:
         """Write (sum over all ranks + noise) / `divisor` to each trainable parameter's `grad`.
 
         Every element is noised exactly once, whether or not any example touched it. Return the
-        sums of `counts` over all ranks.
+        sums of `counts` over all ranks, and that of the votes, which the caller must noise.
         """
         buckets, self._buckets = self._open_buckets(), []
         carrier, alone = buckets[0], self._layout.ranks.size == 1
         if not alone:
-            carrier.counts.copy_(torch.tensor(counts))
+            carrier.counts[:-1].copy_(torch.tensor(counts))
         if carrier.shards.size > 1:
             dist.all_reduce(carrier.counts, group=carrier.shards.group)
         works = []
@@ -137,7 +177,7 @@ class Accumulator:
             bucket.sum.div_(divisor)
             for piece, offset in bucket.placed():
                 piece.parameter.grad = piece.as_gradient(bucket.sum[offset : offset + piece.size])
-        return counts if alone else carrier.counts.long().tolist()
+        return counts if alone else carrier.counts[:-1].long().tolist(), carrier.counts[-1]
 
     def discard(self) -> None:
         """Forget what was summed since the last release."""

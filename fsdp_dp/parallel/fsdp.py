@@ -79,6 +79,10 @@ def FSDP2Wrapper(
         mesh = DeviceMesh.from_group(groups, mesh.device_type, mesh.mesh, mesh_dim_names=names)
     adopt_first_ranks_state(model, Ranks.of_mesh(mesh))
 
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            # cuDNN would move the gathered weights to memory of its own, which FSDP2 never fills.
+            vars(module)["flatten_parameters"] = _leave_in_place
     for layer in layers:
         compute_in_fp32(layer, output_dtype=policy.param_dtype)
     fp32 = {parameter for layer in apart for parameter in layer.parameters()}
@@ -91,6 +95,10 @@ def FSDP2Wrapper(
         _Fp32Group(apart).attach(model, mesh)
     model.register_forward_hook(_reshard_after_evaluation)
     return model
+
+
+def _leave_in_place() -> None:
+    """Stand in for a recurrent layer's `flatten_parameters`."""
 
 
 def _reshard_after_evaluation(model: nn.Module, args: Any, output: Any) -> None:

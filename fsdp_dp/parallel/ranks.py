@@ -83,13 +83,13 @@ class Ranks:
             dist.all_reduce(extremes, dist.ReduceOp.MAX, group=group)
         return (extremes[0] != -extremes[1]).tolist()
 
-    def most_among_shards(self, count: int) -> int:
-        """Return the largest `count` among the ranks that must run each backward together."""
+    def most_among_shards(self, *counts: int) -> list[int]:
+        """Return the largest of each count among the ranks that must run each pass together."""
         if self.shards.size == 1:
-            return count
-        tensor = torch.tensor([count], dtype=torch.int32, device=self.device)
+            return list(counts)
+        tensor = torch.tensor(counts, dtype=torch.int32, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.shards.group)
-        return int(tensor.item())
+        return tensor.tolist()
 
 
 def current_device(device_type: str) -> torch.device:

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.privacy.accounting import Accountant
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.sampling import Epochs
@@ -78,8 +79,14 @@ class Ledger:
         self._open, self._passes_in_step = [], 0
         return True
 
-    def note_pass(self, examples: int) -> None:
-        """Note a backward pass over this many examples."""
+    def note_pass(self, examples: int, calls: int) -> None:
+        """Note a backward pass over this many examples, which were all in each of the calls."""
+        if calls > 1 and self._waiting and 0 < examples * calls == self._waiting[0].size:
+            raise UnsupportedModelError(
+                f"one loss depends on {calls} calls of the model that each hold a part of the "
+                "batch; give each call all examples in the same order, or call backward once per "
+                "call"
+            )
         self._passes.append(examples)
 
     def settle(self) -> Tally | None:

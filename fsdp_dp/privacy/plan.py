@@ -11,19 +11,23 @@ class Plan:
     """What the sampler, the clipping, the noise and the accountant all read."""
 
     noise_multiplier: float
-    max_grad_norm: float
+    max_grad_norm: float  # over all parameters; adaptive clipping starts from it
     batch_size: int  # expected, over all ranks
     data_size: int
     poisson: bool
     loss_reduction: str
+    count_noise_multiplier: float | None = None  # of a count that is released with the gradient
 
     @property
     def sample_rate(self) -> float:
         return self.batch_size / self.data_size
 
     @property
-    def noise_std(self) -> float:
-        return self.noise_multiplier * self.max_grad_norm
+    def gradient_noise_multiplier(self) -> float:
+        """The gradient's σ, at which it and the count are one mechanism: σ⁻² = Σ σᵢ⁻²."""
+        if self.count_noise_multiplier is None or self.noise_multiplier == 0:
+            return self.noise_multiplier
+        return (self.noise_multiplier**-2 - self.count_noise_multiplier**-2) ** -0.5
 
     @property
     def divisor(self) -> int:

@@ -71,7 +71,7 @@ def test_the_norm_of_a_large_parameter_does_not_drift():
 @pytest.mark.parametrize(("rows", "formed"), [(15, False), (16, True)])
 def test_factors_are_kept_only_while_they_are_smaller(rows, formed):
     left, right = torch.randn(2, 3, rows, 32)
-    gradients = ExampleGradients(torch.Size((32, 32)))
+    gradients = ExampleGradients((32, 32))
     gradients.add(Factors(left, right))
     gradients.settle()
     left.zero_()  # shows whether the factors are still in use

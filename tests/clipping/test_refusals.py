@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
 
 from fsdp_dp import UnsupportedModelError
 from tests.support import models, reference
@@ -13,16 +13,6 @@ from tests.support.pool import device
 from tests.support.training import classify, privatise, weights, wrap
 
 N = 4
-
-
-class Opaque(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        return x + weight
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient, gradient.sum((0, 1))
 
 
 def composed(function):
@@ -54,48 +44,61 @@ def refuse_and_keep_weights(model, message, loss=classify):
     torch.testing.assert_close(refuse(model, message, loss), weights(model), rtol=0, atol=0)
 
 
-def bare_product(m, x):
-    return m.a(x) @ m.w
-
-
-LEAKS = {
-    "matrix product": (bare_product, "^w is used"),
-    "second use of a layer's weight": (lambda m, x: m.a(x) @ m.a.weight, r"^a\.weight is used"),
-    "transformed weight": (lambda m, x: F.linear(x, m.w.tanh()), "^w is used"),
-    "custom function": (lambda m, x: Opaque.apply(x, m.a.bias), r"^a\.bias is used"),
-    "a row per example": (lambda m, x: x + m.w[:, None], "^w is used"),
-}
-
 MIXING = {
     "mean over the batch": lambda m, x: m.b((h := m.a(x)) - h.mean(0)),
     "softmax over the batch": lambda m, x: m.b(m.a(x).softmax(0)),
-    "faint mixing in one direction": lambda m, x: m.b((h := m.a(x)) + 1e-9 * h.cumsum(0)),
     "one pair mixes": lambda m, x: m.b(torch.cat([(h := m.a(x))[:-1], h[-1:] + h[-2:-1]])),
-    "reordered examples": lambda m, x: m.b(m.a(x.flip(0)).flip(0)),
+    "detached statistics": lambda m, x: m.b((h := m.a(x)) / h.detach().std(0)),
+    "statistics of the input": lambda m, x: m.b(x - x.mean(0)),
+    "statistics through Python": lambda m, x: m.b(x / x.abs().max().item()),
+    "statistics in training mode only": lambda m, x: m.b(x - x.mean(0) * m.training),
+    "in-batch negatives": lambda m, x: m.b((z := m.a(x)[:, 0]) @ z.T)[:, None] + x,
+    "a balance over the batch": lambda m, x: m.b(x + m.a(x).softmax(2).mean((0, 1)).square().sum()),
+    "mixing behind dropout": lambda m, x: m.b(F.dropout(x - x.mean(0), 0.5)),
+    "mixing on the general path": lambda m, x: m.b(torch.einsum("btd,de->bte", x, m.w).softmax(0)),
 }
-
-
-@pytest.mark.parametrize("case", LEAKS)
-def test_uses_without_a_rule(case):
-    function, message = LEAKS[case]
-    refuse_and_keep_weights(composed(function), message)
-
-
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_uses_without_a_rule_on_two_ranks(pool, strategy):
-    model = nn.Sequential(composed(bare_product), nn.Linear(N, N))
-    pool.run(2, refuse, model, r"^0\.w is used", strategy=strategy)
-    pool.close()  # FSDP2 was left in the middle of a backward
-
-
-def test_recurrent_layers():
-    model = Composed(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(N, N, batch_first=True))
-    refuse_and_keep_weights(model, r"^rnn\.(weight|bias)_")
 
 
 @pytest.mark.parametrize("case", MIXING)
 def test_examples_that_mix(case):
-    refuse_and_keep_weights(composed(MIXING[case]), r"linear on a\.weight.*mixes examples")
+    place = r"^the model's forward, before it calls b \(Linear\), mixes examples"
+    refuse_and_keep_weights(composed(MIXING[case]), place)
+
+
+def centred(m, x):
+    return m.a(x) - x.mean(0)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_module_that_mixes_is_named_on_every_rank(pool, strategy):
+    model = nn.Sequential(nn.Linear(N, N), nn.Sequential(nn.Tanh(), composed(centred)))
+    pool.run(2, refuse, model, r"^1\.1 \(Composed\) mixes examples", strategy=strategy)
+
+
+def test_mixing_too_faint_to_change_an_output():
+    model = composed(lambda m, x: m.b((h := m.a(x)) + 1e-9 * h.cumsum(0)))
+    refuse_and_keep_weights(model, r"linear on a\.weight.*mixes examples")
+
+
+def test_mixing_beside_an_example_that_is_not_finite():
+    def loss(model, x, y, criterion):
+        x[0, 0, 0] = torch.nan
+        return classify(model, x, y, criterion)
+
+    refuse_and_keep_weights(composed(lambda m, x: m.b(x + x.roll(1, 0))), "mixes examples", loss)
+
+
+def test_experts_with_a_capacity_for_the_batch():
+    def first_come(m, x):
+        rows = x.flatten(0, 1)
+        served = (rows[:, 0] > 0).nonzero()[:3, 0]
+        return rows.index_add(0, served, m.a(rows[served])).view_as(x)
+
+    refuse_and_keep_weights(composed(first_come), "mixes examples")
+
+
+def test_a_parameter_with_a_row_for_each_place_in_the_batch():
+    refuse_and_keep_weights(composed(lambda m, x: x + m.w[:, None]), "^w has a row of its own")
 
 
 def written_ids(x):
@@ -115,12 +118,12 @@ SHARED_LOOKUPS = {
 @pytest.mark.parametrize("case", SHARED_LOOKUPS)
 def test_one_examples_lookups_shared_with_the_others(case):
     model = Composed(SHARED_LOOKUPS[case], table=nn.Embedding(N, N))
-    refuse_and_keep_weights(model, r"table\.weight")
+    refuse_and_keep_weights(model, "mixes examples")
 
 
 def test_input_ids_shared_with_the_other_examples():
     model = Composed(lambda m, ids: m.table(ids) * m.table(ids[:, 0]), table=nn.Embedding(N, N))
-    refuse_and_keep_weights(model, r"table\.weight", lambda m, x, y, c: classify(m, y, y, c))
+    refuse_and_keep_weights(model, "mixes examples", lambda m, x, y, c: classify(m, y, y, c))
 
 
 def test_mixing_that_starts_behind_a_zero_gate():
@@ -131,34 +134,6 @@ def test_mixing_that_starts_behind_a_zero_gate():
     optimizer.step()
     with pytest.raises(UnsupportedModelError, match="mixes examples"):
         classify(model, *batch(), criterion).backward()
-
-
-def only_positive_rows(m, x):
-    kept = x[..., 0] > 0
-    return torch.zeros_like(x).index_put((kept,), m.a(x[kept]))
-
-
-def sorted_examples(m, x):
-    order = x[:, 0, 0].argsort(stable=True)
-    return m.a(m.b(x)[order])[order.argsort()]
-
-
-def sorted_by_a_list(m, x):
-    order = x[:, 0, 0].argsort(stable=True)
-    return m.a(m.b(x)[order.tolist()])[order.argsort().tolist()]
-
-
-@pytest.mark.parametrize("function", [only_positive_rows, sorted_examples, sorted_by_a_list])
-def test_rows_that_the_data_moves_after_the_first_steps(function):
-    model, optimizer, criterion, _ = privatise(wrap(composed(function), "single"))
-    x, y = batch()
-    x[..., 0] = 1
-    for _ in range(3):
-        classify(model, x, y, criterion).backward()
-        optimizer.step()
-    x[-1, :, 0] = -1  # twelve rows are left, which four examples would divide
-    with pytest.raises(UnsupportedModelError, match="cannot be divided"):
-        classify(model, x, y, criterion).backward()
 
 
 def test_a_new_branch_is_probed():
@@ -187,8 +162,11 @@ LOSSES = {
         lambda m, x, y, c: classify(m, x, y, c) + m.feature.sum(),
         "other than through",
     ),
-    "two calls": (lambda m, x, y, c: classify(m, x, y, c) + classify(m, -x, y, c), "several calls"),
-    "nested calls": (lambda m, x, y, c: classify(m, m(x), y, c), "several calls"),
+    "calls of two sizes": (
+        lambda m, x, y, c: classify(m, x, y, c) + classify(m, x[:2], y[:2], c),
+        r"with \[2, 4\] examples",
+    ),
+    "nested calls": (lambda m, x, y, c: classify(m, m(x), y, c), "another's output"),
     "in-batch negatives": (
         lambda m, x, y, c: c((z := m(x)[:, 0]) @ z.T, y[:, 0]),
         "depends on another's output",
@@ -232,12 +210,40 @@ def test_a_loss_that_the_model_reduces():
     refuse_and_keep_weights(models.gpt2()[0], "pass the logits to the criterion", own_loss)
 
 
-def test_reentrant_checkpointing():
-    model = wrap(composed(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True)), "single")
-    model, _, criterion, _ = privatise(model)
-    for examples in (1, N):
-        with pytest.raises((UnsupportedModelError, RuntimeError), match="use_reentrant=False"):
-            classify(model, *batch(examples), criterion).backward()
+def test_a_load_balancing_loss():
+    def with_balance(model, x, y, criterion):
+        output = model(y, output_router_logits=True)
+        return criterion(output.logits.flatten(0, 1), y.flatten()) + output.aux_loss
+
+    refuse_and_keep_weights(models.mixtral()[0], "load-balancing", with_balance)
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.layer(ctx.x).backward(gradient)
+        return None, ctx.x.grad
+
+
+def test_a_checkpoint_that_runs_its_own_backward():
+    model = composed(lambda m, x: OwnCheckpoint.apply(m.b, m.a(x)))
+    refuse_and_keep_weights(model, r"b\.weight.*torch\.utils\.checkpoint")
+
+
+def test_two_calls_that_each_take_half_of_the_batch():
+    data = TensorDataset(*batch(8))
+    model = wrap(composed(lambda m, x: m.a(x)), "single")
+    model, _, criterion, loader = privatise(model, data, batch_size=8, poisson_sampling=False)
+    x, y = next(iter(loader))
+    loss = classify(model, x[:4], y[:4], criterion) + classify(model, x[4:], y[4:], criterion)
+    with pytest.raises(UnsupportedModelError, match="each hold a part of the batch"):
+        loss.backward()
 
 
 def test_a_second_backward():

@@ -14,7 +14,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 180
+TIMEOUT = int(os.environ.get("FSDP_DP_TEST_TIMEOUT", "180"))  # seconds
 
 
 def configure_process():

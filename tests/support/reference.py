@@ -8,14 +8,17 @@ import torch
 def example_gradients(model, loss_of, inputs, targets):
     """Return for each example its gradient, by parameter name."""
     model = copy.deepcopy(model).cpu().double()
+    if getattr(getattr(model, "config", None), "_experts_implementation", None) == "grouped_mm":
+        model.set_experts_implementation("eager")  # the grouped product has no float64 kernel
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     gradients = []
     for x, y in zip(inputs.cpu().split(1), targets.cpu().split(1), strict=True):
         x, y = (t.double() if t.is_floating_point() else t for t in (x, y))
-        found = torch.autograd.grad(
-            loss_of(model, x, y), list(trainable.values()), materialize_grads=True
+        model.zero_grad()
+        loss_of(model, x, y).backward()
+        gradients.append(
+            {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in trainable.items()}
         )
-        gradients.append(dict(zip(trainable, found, strict=True)))
     return gradients
 
 

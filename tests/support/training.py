@@ -1,6 +1,7 @@
 """Runs the library as a user would."""
 
 import copy
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -65,34 +66,56 @@ def classify(model, x, y, criterion=None):
     return (criterion or nn.CrossEntropyLoss())(logits.flatten(0, -2), y.flatten())
 
 
-def private_sums(model, x, y, bound, strategy="single", *, bf16=False, loss=classify, **options):
+def own_copy(model):
+    """Copy a model, or build one. Some can be sent to other ranks only as a function."""
+    return copy.deepcopy(model) if isinstance(model, nn.Module) else model()
+
+
+def private_sums(
+    model,
+    x,
+    y,
+    bound,
+    strategy="single",
+    *,
+    bf16=False,
+    loss=classify,
+    general=False,
+    private=None,
+    **options,
+):
     """Return the engine's clipped sum over (x, y) in each of three steps that change no weight.
 
-    The first two steps are probed, and the third relies on what they found.
+    The first two steps are probed. The third relies on what they found, and has the examples in
+    another order. `general` says whether the general path is taken, or is None if it may be.
     """
-    model = wrap(copy.deepcopy(model), strategy, bf16, **options)
+    model = wrap(own_copy(model), strategy, bf16, **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     model, optimizer, criterion, _ = privatise(
-        model, batch_size=len(x), optimizer=optimizer, max_grad_norm=bound
+        model, batch_size=len(x), optimizer=optimizer, max_grad_norm=bound, **private or {}
     )
     share = slice(None)
     if strategy != "single":
         share = slice(dist.get_rank(), None, dist.get_world_size())
     sums = []
-    for _ in range(3):
+    for step in range(3):
+        x, y = (t.roll(1, 0) if step == 2 else t for t in (x, y))
         autocast = bf16 and strategy in ("single", "ddp")
         with torch.autocast(device().type, torch.bfloat16, enabled=autocast):
-            value = loss(model, x[share].to(device()), y[share].to(device()), criterion)
-        value.backward()
+            value = loss(model, *(t[share].to(device(), copy=True) for t in (x, y)), criterion)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error" if general is False else "ignore", "No fast rule")
+            value.backward()
         optimizer.step()
         named = model.named_parameters()
         sums.append({name: whole(p.grad) * len(x) for name, p in named if p.grad is not None})
+    assert not general or "general" in optimizer.tape.backward.methods.values()
     return sums
 
 
 def assert_exact(model, x, y, *, run=private_sums, tolerance=1e-5, loss=classify, **options):
     """Require the engine to match the one-example loop, with about half of the examples clipped."""
-    gradients = reference.example_gradients(model, loss, x, y)
+    gradients = reference.example_gradients(own_copy(model), loss, x, y)
     bound = reference.median_norm(gradients)
     expected = reference.clipped_sum(gradients, bound)
     for actual in run(model, x, y, bound, loss=loss, **options):

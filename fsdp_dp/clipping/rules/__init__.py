@@ -1,6 +1,23 @@
 """One small rule per operation on trainable parameters. See Note [Vocabulary]."""
 
-from fsdp_dp.clipping.rules import broadcast, convolution, embedding, linear, normalisation
+from fsdp_dp.clipping.rules import (
+    broadcast,
+    convolution,
+    embedding,
+    experts,
+    linear,
+    normalisation,
+    recurrent,
+)
 from fsdp_dp.clipping.rules.registry import RULES
 
-__all__ = ["RULES", "broadcast", "convolution", "embedding", "linear", "normalisation"]
+__all__ = [
+    "RULES",
+    "broadcast",
+    "convolution",
+    "embedding",
+    "experts",
+    "linear",
+    "normalisation",
+    "recurrent",
+]

@@ -1,4 +1,4 @@
-"""Parameters that are broadcast over the batch: position tables, scales and shifts.
+"""Parameters that are broadcast over the batch: position tables, scales, shifts, attention biases.
 
 Autograd would sum their gradient over the examples. So the operand is expanded first, at no cost,
 and tapped before that sum. This serves `weight * x` in any RMS norm as well as `x + positions`.
@@ -8,42 +8,43 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fsdp_dp.clipping.operations import named
+from fsdp_dp.clipping.parts import Formed, Parts
 from fsdp_dp.clipping.rules.registry import Recorder, rule_for
-from fsdp_dp.clipping.use import Parts, Use
+from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import wide
 
-_NAMES = ("add", "sub", "mul", "div")
-_OPERATORS = ("__add__", "__radd__", "__sub__", "__rsub__", "__mul__", "__rmul__", "__truediv__")
+_ELEMENTWISE = named(
+    "add sub mul div pow maximum minimum lerp addcmul addcdiv where masked_fill __add__ __radd__ "
+    "__sub__ __rsub__ __mul__ __rmul__ __truediv__ __pow__"
+)
 
 
-@rule_for(*(getattr(torch, n) for n in _NAMES), *(getattr(Tensor, n) for n in _NAMES + _OPERATORS))
-def arithmetic(capture: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) != 2 or not all(isinstance(operand, Tensor) for operand in args):
+@rule_for(*_ELEMENTWISE)
+def elementwise(capture: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
+    tensors = [operand for operand in args if isinstance(operand, Tensor)]
+    # An operand of no dimensions has less say in the result's dtype before it expands.
+    scalar = any(tensor.dim() == 0 and tensor.requires_grad for tensor in tensors)
+    if capture.derivable or len(tensors) < 2 or (scalar and len(args) != 2):
         return NotImplemented
-    first, second = (capture.origins.of(operand) for operand in args)
-    if first and second and first.source is second.source:
-        return NotImplemented  # the result is still a function of that source alone
-    if any(operand.dim() == 0 and not operand.requires_grad for operand in args):
-        return NotImplemented  # likewise
-    shape = torch.Size(np.broadcast_shapes(args[0].shape, args[1].shape))  # torch's is slow
-    dtype = torch.result_type(*args)  # an operand of no dimensions has less say before it expands
-    result = op(*(_spread(capture, operand, shape) for operand in args), **kwargs)
-    return result.to(dtype) if any(operand.dim() == 0 for operand in args) else result
+    shape = torch.Size(np.broadcast_shapes(*(t.shape for t in tensors)))  # torch's is slow
+    alone = sum(tensor.requires_grad for tensor in tensors) == 1
+    result = op(*(_spread(capture, operand, shape, alone) for operand in args), **kwargs)
+    return result.to(torch.result_type(*args)) if scalar else result
 
 
-@rule_for(*(getattr(Tensor, f"{name}_") for name in _NAMES))
+@rule_for(*named("add_ sub_ mul_ div_"))
 def arithmetic_in_place(capture: Recorder, op: Any, target: Tensor, *args: Any, **kw: Any) -> Any:
-    if len(args) != 1:
+    if capture.derivable or len(args) != 1:
         return NotImplemented
     return op(target, _spread(capture, args[0], target.shape), **kw)
 
 
-@rule_for(Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, torch.broadcast_to)
+@rule_for(*named("expand expand_as broadcast_to"))
 def expand(capture: Recorder, op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if capture.origins.of(tensor) is None:
-        return NotImplemented
     shape = op(tensor.detach(), *args, **kwargs).shape
     return _spread(capture, tensor, shape).expand(shape)
 
@@ -57,23 +58,46 @@ def repeat(capture: Recorder, op: Any, tensor: Tensor, *args: Any, **kwargs: Any
     return _spread(capture, tensor, shape).expand(shape).clone()
 
 
-def _spread(capture: Recorder, tensor: Any, shape: torch.Size) -> Any:
-    """Return `tensor` expanded to `shape` and tapped if it has an origin, else as it is."""
-    origins = capture.origins
-    origin = origins.of(tensor)
-    if origin is None or (origin.source.is_lookup and tensor.shape == shape):
+@rule_for(F.scaled_dot_product_attention)
+def attention(capture: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
+    mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+    if capture.derivable or len(args) < 3 or mask is None:
+        return NotImplemented
+    scores = (*args[0].shape[:-1], args[1].shape[-2])
+    mask = _spread(capture, mask, torch.Size(np.broadcast_shapes(scores, mask.shape)))
+    if len(args) > 3:
+        return op(*args[:3], mask, *args[4:], **kwargs)
+    return op(*args, **kwargs | {"attn_mask": mask})
+
+
+@rule_for(*named("prelu"))
+def prelu(capture: Recorder, op: Any, input: Tensor, weight: Tensor) -> Any:
+    if capture.derivable or input.dim() < 2:
+        return NotImplemented
+    with capture.active():
+        slopes = weight.to(input.dtype).reshape(-1, *[1] * (input.dim() - 2))
+        return torch.where(input > 0, input, slopes * input)
+
+
+def _spread(capture: Recorder, tensor: Any, shape: torch.Size, alone: bool = False) -> Any:
+    """Return `tensor` expanded to `shape` and tapped if it is traced, else as it is.
+
+    `alone` says that no other operand needs a gradient.
+    """
+    trace = capture.origins.trace(tensor)
+    if trace is None or (trace.is_lookup and tensor.shape == shape):
         return tensor
-    source, own_shape = origin.source, tensor.shape
-    padded = (1,) * (len(shape) - len(own_shape)) + own_shape
+    padded = (1,) * (len(shape) - tensor.dim()) + tensor.shape
     axes = frozenset(axis for axis, size in enumerate(padded) if size == 1)
 
     def emit(gradient: Tensor) -> Parts:
-        if summed := [axis + 1 for axis in axes if gradient.shape[axis + 1] > 1]:
-            gradient = gradient.sum(summed, dtype=wide(gradient.dtype))
-        gradient = gradient.reshape(len(gradient), *own_shape)
-        yield source.name, source.to_part(origins.pull_back(tensor, origin, gradient))
+        dtype = wide(gradient.dtype)
+        summed = [axis + 1 for axis in axes if gradient.shape[axis + 1] > 1]
+        values = gradient.sum(summed, dtype=dtype) if summed else gradient.to(dtype, copy=True)
+        return trace.parts(Formed(values))
 
     # A parameter's last axis holds features, unless it is broadcast along that too.
     row_shape = shape if len(shape) - 1 in axes else shape[:-1]
-    use = Use("broadcast", (source.name,), row_shape, emit, axes, defers=source.is_lookup)
-    return capture.tap((tensor if source.is_lookup else tensor.detach()).expand(shape), use)
+    use = Use("broadcast", trace.names, row_shape, emit, axes, trace.is_lookup, trace.is_view)
+    use.shared = alone and tensor.shape == shape  # a constant from outside the model, say a mask
+    return capture.tap((tensor if trace.is_lookup else tensor.detach()).expand(shape), use)

@@ -8,9 +8,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_dp.clipping.parts import Factors, Formed, Part, wide_bmm
+from fsdp_dp.clipping.parts import Factors, Formed, Part, Parts, wide_bmm
 from fsdp_dp.clipping.rules.registry import Affine, Recorder, as_autocast_would, rule_for
-from fsdp_dp.clipping.use import Parts, Use
+from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import wide
 
 _PLAIN = (F.conv1d, F.conv2d, F.conv3d)
@@ -51,7 +51,7 @@ def convolution(
     *rest: Any,
     **kw: Any,
 ) -> Any:
-    layer = Affine(capture, weight, bias)
+    layer = Affine(capture, input, weight, bias)
     if not layer.names:
         return NotImplemented
     if input.dim() < weight.dim():  # one image with no batch axis
@@ -63,19 +63,19 @@ def convolution(
     last = ("output_padding", "groups", "dilation") if transposed else ("dilation", "groups")
     options = dict(zip(("stride", "padding", *last), rest, strict=False)) | kw
     window, groups = _window(weight.shape[2:], options), options.get("groups", 1)
-    weight_name, bias_name = layer.weight_name, layer.bias_name
+    kernel, shift = layer.traces
 
     def emit(gradient: Tensor, input: Tensor | None = None) -> Parts:
-        if weight_name and input is not None:
+        if kernel and input is not None:
             # A transposed convolution is the plain one with its input and output exchanged.
             points, images = (input, gradient) if transposed else (gradient, input)
-            yield weight_name, _weight_part(points, images, window, groups)
-        if bias_name:
+            yield from kernel.parts(_weight_part(points, images, window, groups))
+        if shift:
             axes = [1, *range(3, gradient.dim())]
-            yield bias_name, Formed(gradient.sum(axes, dtype=wide(gradient.dtype)))
+            yield from shift.parts(Formed(gradient.sum(axes, dtype=wide(gradient.dtype))))
 
     use = Use("convolution", layer.names, output.shape[:1], emit)
-    return capture.tap(output, use, *([input] if weight_name else []))
+    return capture.tap(output, use, *([input] if kernel else []))
 
 
 def _window(kernel: Sequence[int], options: dict[str, Any]) -> _Window:

@@ -1,48 +1,108 @@
-"""Embeddings."""
+"""Rows looked up in a table: embeddings, bags of them, and `table[ids]`."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
-from fsdp_dp.clipping.origins import Source
-from fsdp_dp.clipping.parts import Lookups, Part
+from fsdp_dp.clipping.operations import named
+from fsdp_dp.clipping.origins import Trace
+from fsdp_dp.clipping.parts import Lookups, Parts
 from fsdp_dp.clipping.rules.registry import Recorder, rule_for
-from fsdp_dp.clipping.use import Parts, Use
+from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.precision.dtypes import wide
 
 
 @rule_for(F.embedding)
 def embedding(capture: Recorder, op: Any, ids: Tensor, weight: Tensor, **options: Any) -> Any:
-    name = capture.origins.parameter_name(weight)
-    if name is None:
+    table = capture.origins.trace(weight)
+    if table is None:
         return NotImplemented
+    padding = _padding(table, options)
+    return _record(capture, table, ids, op(ids, weight.detach(), **options), padding)
+
+
+@rule_for(Tensor.__getitem__)
+def index(capture: Recorder, op: Any, weight: Tensor, ids: Any) -> Any:
+    return _pick(capture, weight, ids, lambda table: op(table, ids))
+
+
+@rule_for(*named("index_select"))
+def index_select(capture: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or args[1] != 0:
+        return NotImplemented
+    return _pick(capture, args[0], args[2], lambda table: op(table, *args[1:]))
+
+
+@rule_for(F.embedding_bag)
+def embedding_bag(capture: Recorder, op: Any, ids: Tensor, weight: Tensor, **options: Any) -> Any:
+    table = capture.origins.trace(weight)
+    if table is None:
+        return NotImplemented
+    padding = _padding(table, options)
+    if options["mode"] == "max" or ids.is_nested or not ids.numel():
+        return NotImplemented
+    output = op(ids, weight.detach(), **options)
+
+    scales = options["per_sample_weights"]
+    scales = torch.ones_like(ids) if scales is None else scales.detach()
+    scales = scales.to(wide(output.dtype))
+    if padding is not None:
+        scales = scales.masked_fill(ids == padding, 0)
+    if ids.dim() == 1:  # fill each bag up to the longest
+        edges = F.pad(options["offsets"], (0, 1), value=len(ids))[: len(output) + 1, None]
+        places = edges[:-1] + torch.arange(max(int(edges.diff(dim=0).max()), 1), device=ids.device)
+        beyond = places >= edges[1:]
+        places = places.masked_fill(beyond, 0)
+        ids, scales = ids[places].masked_fill(beyond, 0), scales[places].masked_fill(beyond, 0)
+    if options["mode"] == "mean":
+        scales = scales / scales.sum(1, keepdim=True).clamp(min=1)
+
+    def emit(gradient: Tensor, ids: Tensor, scales: Tensor) -> Parts:
+        rows = gradient[:, :, None] * scales[..., None]
+        return table.parts(Lookups(ids.flatten(1), rows.flatten(1, 2)))
+
+    return capture.tap(output, Use("embedding bag", table.names, (len(output),), emit), ids, scales)
+
+
+def _padding(table: Trace, options: dict[str, Any]) -> int | None:
     if options["scale_grad_by_freq"]:
         raise UnsupportedModelError(
-            f"{name} has its gradient scaled by counts over the whole batch; "
+            f"{table.names[0]} has its gradient scaled by counts over the whole batch; "
             "set scale_grad_by_freq=False"
         )
-    padding = None if options["padding_idx"] is None else options["padding_idx"] % len(weight)
+    return None if options["padding_idx"] is None else options["padding_idx"] % table.shape[0]
 
-    def lookups(gradient: Tensor, ids: Tensor) -> Lookups:
-        ids = ids.reshape(len(ids), -1)
-        rows = gradient.reshape(*ids.shape, gradient.shape[-1])
+
+def _pick(capture: Recorder, weight: Tensor, ids: Any, pick: Callable[[Tensor], Tensor]) -> Any:
+    table = capture.origins.trace(weight)
+    if table is None or table.is_lookup or not isinstance(ids, Tensor) or not ids.dim():
+        return NotImplemented
+    if ids.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    output = pick(weight.detach())
+    return _record(capture, table, ids, output, None)
+
+
+def _record(
+    capture: Recorder, table: Trace, ids: Tensor, output: Tensor, padding: int | None
+) -> Tensor:
+    def emit(gradient: Tensor, ids: Tensor) -> Parts:
+        ids = ids.reshape(len(ids), -1) % table.shape[0]
+        rows = gradient.reshape(*ids.shape, -1)
         if padding is not None:
             rows = rows.masked_fill((ids == padding)[..., None], 0)
-        return Lookups(ids, rows)
+        return table.parts(Lookups(ids, rows))
 
-    def emit(gradient: Tensor, ids: Tensor) -> Parts:
-        yield name, lookups(gradient, ids)
-
-    def shared_lookups(gradient: Tensor) -> Part:
-        return lookups(gradient, ids.expand(len(gradient), *ids.shape))
-
-    use = Use("embedding", (name,), ids.shape, emit)
-    output = capture.tap(op(ids, weight.detach(), **options), use, ids)
-    if ids in capture.batch_indices:
-        return output
-    # These may be positions that are looked up once and then broadcast over the batch.
-    source = Source(name, get_gradient_edge(output), output.numel(), shared_lookups, is_lookup=True)
-    capture.origins.add(output, source, same_values=True)
+    ids = ids.to(output.device) if ids.device != output.device else ids
+    use = Use("embedding", table.names, ids.shape, emit)
+    output = capture.tap(output, use, ids)
+    if use.shared:  # these may be positions that are looked up once, and then broadcast
+        kept = ids.clone()
+        capture.origins.add_source(
+            output, table.names, lambda g: emit(g, kept.expand(len(g), *kept.shape)), lookup=True
+        )
     return output

@@ -1,4 +1,4 @@
-"""Layer, RMS, group and instance norms: a scale and a shift on normalised values."""
+"""Layer, RMS, group, instance and frozen batch norms: a scale and a shift on normalised values."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_dp.clipping.parts import Formed
+from fsdp_dp.clipping.parts import Formed, Parts
 from fsdp_dp.clipping.rules.registry import Affine, Recorder, rule_for
-from fsdp_dp.clipping.use import Parts, Use
+from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import wide
 
 
@@ -18,7 +18,7 @@ from fsdp_dp.precision.dtypes import wide
 def layer_norm(
     capture: Recorder, op: Any, x: Tensor, shape: Any, *, weight: Any, bias: Any, eps: float
 ) -> Any:
-    layer = Affine(capture, weight, bias)
+    layer = Affine(capture, x, weight, bias)
     if not layer.names:
         return NotImplemented
     output = op(x, shape, layer.weight, layer.bias, eps)
@@ -27,7 +27,7 @@ def layer_norm(
 
 @rule_for(F.rms_norm)
 def rms_norm(capture: Recorder, op: Any, x: Tensor, shape: Any, *, weight: Any, eps: Any) -> Any:
-    layer = Affine(capture, weight, None)
+    layer = Affine(capture, x, weight, None)
     if not layer.names:
         return NotImplemented
     output = op(x, shape, layer.weight, eps)
@@ -38,7 +38,7 @@ def rms_norm(capture: Recorder, op: Any, x: Tensor, shape: Any, *, weight: Any, 
 def group_norm(
     capture: Recorder, op: Any, x: Tensor, groups: int, *, weight: Any, bias: Any, eps: float
 ) -> Any:
-    layer = Affine(capture, weight, bias)
+    layer = Affine(capture, x, weight, bias)
     if not layer.names:
         return NotImplemented
     output = op(x, groups, layer.weight, layer.bias, eps)
@@ -49,11 +49,22 @@ def group_norm(
 def instance_norm(
     capture: Recorder, op: Any, x: Tensor, *, weight: Any, bias: Any, **options: Any
 ) -> Any:
-    layer = Affine(capture, weight, bias)
+    layer = Affine(capture, x, weight, bias)
     if not layer.names:
         return NotImplemented
     output = op(x, weight=layer.weight, bias=layer.bias, **options)
     return _over_channels(capture, layer, x, output, lambda x: op(x, **options))
+
+
+@rule_for(F.batch_norm)
+def batch_norm(
+    capture: Recorder, op: Any, x: Tensor, *statistics: Any, weight: Any, bias: Any, **options: Any
+) -> Any:
+    layer = Affine(capture, x, weight, bias)
+    if not layer.names:
+        return NotImplemented
+    output = op(x, *statistics, weight=layer.weight, bias=layer.bias, **options)
+    return _over_channels(capture, layer, x, output, lambda x: op(x, *statistics, **options))
 
 
 def _over_last_axes(
@@ -95,13 +106,13 @@ def _record(
     normalise: Callable[[Tensor], Tensor],
     total: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    weight_name, bias_name = layer.weight_name, layer.bias_name
+    weight, bias = layer.traces
 
     def emit(gradient: Tensor, x: Tensor | None = None) -> Parts:
-        if weight_name and x is not None:
-            yield weight_name, Formed(total(normalise(x.to(gradient.dtype)).mul_(gradient)))
-        if bias_name:
-            yield bias_name, Formed(total(gradient))
+        if weight and x is not None:
+            yield from weight.parts(Formed(total(normalise(x.to(gradient.dtype)).mul_(gradient))))
+        if bias:
+            yield from bias.parts(Formed(total(gradient)))
 
     use = Use("normalisation", layer.names, output.shape[:row_axes], emit)
-    return capture.tap(output, use, *([x] if weight_name else []))
+    return capture.tap(output, use, *([x] if weight else []))

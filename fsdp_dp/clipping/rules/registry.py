@@ -2,15 +2,15 @@
 
 A rule is called as `rule(capture, operation, *args, **kwargs)` when an operand is a trainable
 parameter or comes from one. It returns the operation's result, or NotImplemented to let the
-operation run as it is. A parameter that it leaves attached becomes a leak, and is refused.
+operation run as it is. A parameter that it leaves attached takes the general path.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from fsdp_dp.clipping.batch_indices import BatchIndices
 from fsdp_dp.clipping.origins import Origins
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import autocast_dtype
@@ -22,9 +22,11 @@ RULES: dict[Any, Rule] = {}
 
 class Recorder(Protocol):
     origins: Origins
-    batch_indices: BatchIndices
+    derivable: bool  # all operands are shared, and the result could be traced to them
 
     def tap(self, output: Tensor, use: Use, *saved: Tensor) -> Tensor: ...
+
+    def active(self) -> AbstractContextManager[None]: ...
 
 
 def rule_for(*operations: Any) -> Callable[[Rule], Rule]:
@@ -36,14 +38,18 @@ def rule_for(*operations: Any) -> Callable[[Rule], Rule]:
 
 
 class Affine:
-    """An operation's weight and bias: detached, and named, where they are trainable parameters."""
+    """An operation's weight and bias: detached, and traced, where they come from parameters.
 
-    def __init__(self, capture: Recorder, weight: Any, bias: Any) -> None:
-        self.weight_name = capture.origins.parameter_name(weight)
-        self.bias_name = capture.origins.parameter_name(bias)
-        self.weight = weight.detach() if self.weight_name else weight
-        self.bias = bias.detach() if self.bias_name else bias
-        self.names = tuple(name for name in (self.weight_name, self.bias_name) if name)
+    `names` is empty if neither does, or if the input too is a function of parameters alone.
+    """
+
+    def __init__(self, capture: Recorder, input: Tensor, weight: Any, bias: Any) -> None:
+        self.traces = capture.origins.trace(weight), capture.origins.trace(bias)
+        self.weight = weight.detach() if self.traces[0] else weight
+        self.bias = bias.detach() if self.traces[1] else bias
+        self.names = tuple(dict.fromkeys(n for trace in self.traces if trace for n in trace.names))
+        if capture.derivable and input.requires_grad:
+            self.names = ()
 
 
 def as_autocast_would(tensor: Tensor) -> Tensor:

@@ -1,0 +1,216 @@
+"""The model's backward, as the engine runs it: check, assign rows, take the general path, clip."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from fsdp_dp.clipping import mixing
+from fsdp_dp.clipping.anchor import Arrival, Call
+from fsdp_dp.clipping.capture import Capture
+from fsdp_dp.clipping.findings import Findings
+from fsdp_dp.clipping.general import general_gradients
+from fsdp_dp.clipping.graph import Branch, Graph
+from fsdp_dp.clipping.parameters import Parameters
+from fsdp_dp.clipping.probe import Probe, Schedule, rounds_for
+from fsdp_dp.clipping.routes import strayed
+from fsdp_dp.clipping.styles import Flat
+from fsdp_dp.clipping.sums import ClippedSum
+from fsdp_dp.clipping.use import Use
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.parallel.accumulator import Intake
+from fsdp_dp.parallel.lockstep import Chain
+from fsdp_dp.parallel.ranks import Ranks
+
+
+class Replayer(Protocol):
+    model: nn.Module
+    capture: Capture
+    parameters: Parameters
+    steps: int
+
+    def replay(self, call: Call, donors: Tensor | None) -> tuple[list[Tensor], Chain]: ...
+
+
+class Backward:
+    """Gives the clipped sum of each loss to the intake from `open_intake(examples, calls)`.
+
+    A sharded model's forward and backward gather weights, so its ranks first agree on how many of
+    each to run.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        style: Flat,
+        loss_is_mean: bool,
+        open_intake: Callable[[int, int], Intake],
+    ) -> None:
+        self._ranks, self._style, self._open_intake = ranks, style, open_intake
+        self._loss_is_mean = loss_is_mean
+        self._findings, self._schedule = Findings(), Schedule()
+        self._warned_of: set[str] = set()
+        self.methods: dict[str, str] = {}  # by parameter, as of the latest backward that used it
+        self.passes = 0  # of the latest backward
+
+    def run(self, tape: Replayer, arrivals: list[Arrival]) -> None:
+        arrivals.sort(key=lambda arrival: -arrival[0].number)
+        calls = [call for call, _ in arrivals]
+        examples = _common_examples(calls)
+        graph = Graph([_branch(*a) for a in arrivals], examples, tape.capture, tape.parameters)
+        arrivals.clear()
+        uses = [use for call in reversed(calls) for use in call.uses]
+        with torch.autocast(graph.gradients[0].device.type, enabled=False):
+            sweeps, two_passes = self._prepare(tape, calls, graph, uses)
+            names, general = _general_names(graph, uses), {}
+            if sweeps:
+                self._warn(names, examples)
+                alone = functools.partial(_alone, tape, calls, graph)
+                general = general_gradients(
+                    graph, uses, names, sweeps, tape.parameters, self._ranks, alone
+                )
+            for call in calls:
+                call.release()
+            # A loss that is the batch's mean gives each example 1/B of its own gradient.
+            scale = examples if self._loss_is_mean else 1
+            clipped = ClippedSum(graph, uses, general, tape.parameters, self._style, scale)
+            open_intake = functools.partial(self._open_intake, examples, len(calls))
+            self.passes = 2 if two_passes else 1
+            if self._style.by_group:
+                clipped.group_by_group(open_intake())
+            elif two_passes:
+                clipped.in_two_passes(open_intake())
+            else:
+                clipped.in_one_pass(open_intake)
+        self.methods.update(clipped.methods)
+
+    def _prepare(
+        self, tape: Replayer, calls: list[Call], graph: Graph, uses: list[Use]
+    ) -> tuple[int, bool]:
+        """Check the forward and give each use its layout. See Note [Probing].
+
+        Return the number of sweeps for the general path, and whether to take two passes.
+        """
+        examples, outputs = graph.examples, tuple(tuple(call.used) for call in calls)
+        due = examples > 1 and self._schedule.due(tape.steps)
+        if due:
+            self._findings.forget()
+        astray = examples > 1 and strayed([doubt for call in calls for doubt in call.doubts])
+        known = not astray and self._findings.recall(outputs, uses, examples)
+        new = not known and self._findings.meet(outputs, uses, examples)
+        blocks = hash(tuple(chain.outline for chain in graph.chains)) % 2**30
+        checks, rounds, sweeps, two_passes, most, least = self._ranks.most_among_shards(
+            rounds_for(examples) if due or new else 0,
+            0 if known else rounds_for(examples),
+            examples if _general_names(graph, uses) else 0,
+            not self._style.by_group and _needs_two_passes(graph, uses, tape.parameters),
+            blocks,
+            -blocks,
+        )
+        if most != -least:
+            raise UnsupportedModelError(
+                "the ranks' backward passes would gather different blocks; call the model equally "
+                "often on each, and give FSDP2Wrapper blocks= that every rank calls"
+            )
+        for call in calls if checks else ():
+            self._refuse_mixing(tape, call, graph, checks)
+        if rounds:
+            layouts = Probe(graph, [] if known else uses, rounds).conclude(self._ranks)
+            if layouts is not None and not (known or astray):
+                self._findings.remember(outputs, layouts, examples)
+            (sweeps,) = self._ranks.most_among_shards(
+                examples if _general_names(graph, uses) else 0
+            )
+        if due:
+            self._schedule.done(tape.steps)
+        return sweeps, bool(two_passes)
+
+    def _refuse_mixing(self, tape: Replayer, call: Call, graph: Graph, rounds: int) -> None:
+        dtypes = {call.recording.autocast, *tape.parameters.computed_in.values()}
+        allowed = mixing.tolerance(dtypes | {g.dtype for g in graph.gradients}, bool(call.doubts))
+        mixing.refuse_mixing(
+            tape.model,
+            call.recording,
+            lambda donors: tape.replay(call, donors)[0],
+            graph.examples,
+            rounds,
+            allowed,
+            self._ranks,
+        )
+
+    def _warn(self, names: Sequence[str], examples: int) -> None:
+        if self._warned_of.issuperset(names):
+            return
+        self._warned_of.update(names)
+        warnings.warn(
+            f"No fast rule covers how the model uses {', '.join(names)}. The gradients are exact, "
+            f"but each backward is run once more for every example ({examples} in this one), and "
+            "these parameters' gradients are kept for every example. To avoid that, freeze them, "
+            "or give their operation a rule with fsdp_dp.register_rule.",
+            stacklevel=2,
+        )
+
+
+def _common_examples(calls: list[Call]) -> int:
+    if len(counts := {call.examples for call in calls}) > 1:
+        raise UnsupportedModelError(
+            f"one loss depends on calls of the model with {sorted(counts)} examples; give each "
+            "call the same examples in the same order, or call backward once per call"
+        )
+    return calls[0].examples
+
+
+def _branch(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:
+    """Return the outputs that the loss used, with their gradients, and mark them in `call`."""
+    if call.outputs is None:
+        raise RuntimeError(
+            "a second backward through one forward would count its examples twice; "
+            "add the losses and call backward once"
+        )
+    used = [(*o, g) for o, g in zip(call.outputs.items(), gradients, strict=True) if g is not None]
+    call.outputs, call.used = None, [place for place, _, _ in used]
+    for _, _, gradient in used:
+        if gradient.dim() == 0 or len(gradient) % max(call.examples, 1):
+            raise UnsupportedModelError(
+                f"the loss uses a model output of shape {tuple(gradient.shape)}, which does "
+                f"not hold the {call.examples} examples along its first dimension. A loss that "
+                "the model reduces itself, such as a Hugging Face model's `loss` or a "
+                "load-balancing `aux_loss`, cannot be split by example; pass the logits to the "
+                "criterion instead. If the model ends in squeeze(), name the dimension"
+            )
+    return [edge for _, edge, _ in used], [gradient for _, _, gradient in used], call.chain
+
+
+def _general_names(graph: Graph, uses: Sequence[Use]) -> list[str]:
+    names = {*graph.leaks, *(name for use in uses if use.general for name in use.names)}
+    return sorted(names) if graph.examples else []
+
+
+def _needs_two_passes(graph: Graph, uses: Sequence[Use], parameters: Parameters) -> bool:
+    """Tell whether keeping all parts would undo the saving of a checkpoint.
+
+    It does not where they cannot outgrow the outputs' gradients, as with small adapters.
+    """
+    names = {name for use in uses if use.checkpointed for name in use.names}
+    kept = graph.examples * sum(parameters.shapes[name].numel() for name in names)
+    return kept > sum(gradient.numel() for gradient in graph.gradients)
+
+
+def _alone(tape: Replayer, calls: list[Call], graph: Graph, example: int) -> Graph:
+    """Return the plain graph of `calls` on a batch that holds only copies of one example."""
+    donors = torch.full((graph.examples,), example, device="cpu")
+    branches: list[Branch] = []
+    for call in reversed(calls):
+        if not call.recording.intact:
+            raise UnsupportedModelError(
+                "an example's gradient is not finite, and the general path cannot set it aside, "
+                "as the model's input was changed in place; use the out-of-place operation"
+            )
+        with torch.enable_grad():
+            outputs, chain = tape.replay(call, donors if example < graph.examples else None)
+            branches.insert(0, ([get_gradient_edge(output) for output in outputs], [], chain))
+    return Graph(branches, graph.examples, tape.capture, tape.parameters)

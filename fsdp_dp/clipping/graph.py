@@ -1,0 +1,112 @@
+"""The autograd graph behind the model's outputs, which the engine runs as often as it needs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.distributed.tensor import DTensor
+
+from fsdp_dp.clipping.anchor import Call
+from fsdp_dp.clipping.capture import Capture, Listener
+from fsdp_dp.clipping.parameters import Parameters, still_sharded
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.parallel.lockstep import Chain
+
+# For one call of the model: the outputs that the loss used, their gradients, and its blocks.
+Branch = tuple[list[GradientEdge], list[Tensor], Chain]
+
+
+class Graph:
+    """Every sweep runs every node, so that the ranks of a sharded model gather alike.
+
+    `branches` come latest first, which is the order in which autograd takes them.
+    """
+
+    def __init__(
+        self, branches: Sequence[Branch], examples: int, capture: Capture, parameters: Parameters
+    ) -> None:
+        self.examples, self._capture = examples, capture
+        self.gradients = [gradient for _, gradients, _ in branches for gradient in gradients]
+        self.chains = [chain for _, _, chain in branches]
+        self._outputs = [outputs for outputs, _, _ in branches]
+        self.leaks: dict[str, GradientEdge] = {}  # See Note [Vocabulary].
+        self._other_leaves: list[GradientEdge] = []  # the taps' token, and inputs with a gradient
+        for node in _walk(self._roots()):
+            if (leaf := getattr(node, "variable", None)) is not None:
+                if (name := parameters.name_of(leaf)) is None:
+                    self._other_leaves.append(GradientEdge(node, 0))
+                elif isinstance(leaf, DTensor):
+                    raise still_sharded(name)
+                else:
+                    self.leaks[name] = GradientEdge(node, 0)
+            elif isinstance(getattr(node, "call", None), Call):
+                raise UnsupportedModelError(
+                    "one call of the model takes another's output as its input; detach it, or "
+                    "wrap both calls in one module and make that private"
+                )
+
+    def silenced(self, kept: Tensor, gradients: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """Return the outputs' gradients, or these in their place, for the `kept` examples alone."""
+        gradients = self.gradients if gradients is None else gradients
+        if not self.examples:
+            return list(gradients)
+        return [
+            g.reshape(self.examples, -1).where(kept.to(g.device)[:, None], 0).view(g.shape)
+            for g in gradients
+        ]
+
+    def sweep(
+        self,
+        listener: Listener,
+        gradients: Sequence[Tensor] | None = None,
+        *,
+        last: bool = False,
+        captured: bool = True,
+    ) -> dict[str, Tensor]:
+        """Run the backward, and return the gradients that leaked.
+
+        Only the `last` sweep frees the graph, and gives the model's inputs their gradients. A graph
+        that was not `captured` is not recomputed under the capture either.
+        """
+        given = iter(self.gradients if gradients is None else gradients)
+        seeds: list[Tensor] = []
+        for outputs, chain in zip(self._outputs, self.chains, strict=True):
+            seeds += [*(next(given) for _ in outputs), *chain.gradients]
+        # Edges, not tensors: given any tensor, autograd would switch the capture off.
+        roots: Any = self._roots()
+        leaves: Any = [*self.leaks.values(), *self._other_leaves]
+        if last:
+            self.gradients, self._outputs = [], []
+        origins = self._capture.origins
+        with self._capture.listening(listener, captured):
+            if last and not self.leaks:
+                torch.autograd.backward(roots, seeds)
+                return {}
+            origins.gradients_expected = True
+            try:
+                found = torch.autograd.grad(roots, leaves, seeds, not last, allow_unused=True)
+            finally:
+                origins.gradients_expected = False
+        if last:
+            for leaf, gradient in list(zip(leaves, found, strict=True))[len(self.leaks) :]:
+                if gradient is not None:
+                    torch.autograd.backward([leaf], [gradient])
+        return {name: g for name, g in zip(self.leaks, found, strict=False) if g is not None}
+
+    def _roots(self) -> list[GradientEdge]:
+        pairs = zip(self._outputs, self.chains, strict=True)
+        return [edge for outputs, chain in pairs for edge in (*outputs, *chain.roots)]
+
+
+def _walk(roots: Sequence[GradientEdge]) -> Iterator[Any]:
+    pending: list[Any] = list(dict.fromkeys(root.node for root in roots))
+    seen = {None, *pending}
+    while pending:
+        node = pending.pop()
+        yield node
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)

@@ -1,0 +1,105 @@
+"""Per-example norms over groups of parameters, and the weighted sums that they allow."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.clipping.gradients import ExampleGradients, Grams, ParameterGradients
+from fsdp_dp.precision.dtypes import full_precision_products
+
+# A squared norm whose terms are this many times its size keeps about four digits in fp32.
+_MAX_CANCELLATION = 256
+# A float64 product is off by about 1e-16 of its terms, and by a different amount each time.
+# Counting this share of them into the norm keeps that error inside the bound.
+_FLOAT64_SLACK = 1e-11
+
+
+class Measured:
+    """Gradients with their `norms`, (groups, B) in float64. Call `weigh`, then `take`.
+
+    To each group an example adds at most 1.001 · weight · norm, whatever it holds. An example whose
+    fp32 norm cannot be trusted, because its terms cancel or overflow, is taken out of the batched
+    products and handled alone in float64. Where its gradient is not finite its norm is infinite,
+    and it adds nothing.
+    """
+
+    def __init__(
+        self,
+        gradients: dict[str, ParameterGradients],
+        groups: Sequence[Sequence[str]],
+        examples: int,
+        device: torch.device,
+    ) -> None:
+        self._gradients = gradients
+        self._group_of = {name: number for number, names in enumerate(groups) for name in names}
+        self._ordinary: Tensor | None = None  # the examples left in the batch, unless all are
+        self._alone: dict[int, list[float]] = {}  # their norms, and later their weights
+        pieces: list[list[ExampleGradients]] = [[] for _ in groups]
+        grams, none = Grams(), torch.zeros(2, examples, device=device)
+        with full_precision_products():
+            for name, gradient in gradients.items():
+                gradient.settle()
+                pieces[self._group_of[name]] += gradient.pieces.values()
+            found = [_measure(own, grams, device) if own else none for own in pieces]
+        squares, magnitudes = torch.stack(found, 1)
+        self._weights = squares
+        self.norms = squares.double().sqrt()
+        trusted = ((magnitudes / _MAX_CANCELLATION <= squares) & magnitudes.isfinite()).all(0)
+        for example, ok in enumerate(trusted.tolist()):  # waits for the device
+            if not ok:
+                self._alone[example] = [_norm_alone(own, example) for own in pieces]
+                self.norms[:, example] = self.norms.new_tensor(self._alone[example])
+        if self._alone:
+            self._ordinary = trusted.nonzero().flatten().cpu()
+
+    def weigh(self, weights: Tensor) -> None:
+        """Set each example's weight in each group, (groups, B)."""
+        self._weights = weights.to(self._weights.dtype)
+        if self._ordinary is not None:
+            self._weights = self._weights[:, self._ordinary]
+        for example, norms in self._alone.items():
+            pairs = zip(weights[:, example].tolist(), norms, strict=True)
+            self._alone[example] = [weight if norm < math.inf else 0.0 for weight, norm in pairs]
+
+    def take(self, name: str) -> Tensor | None:
+        """Return a parameter's weighted sum, or None if it is zero, and free its parts."""
+        gradient = self._gradients.pop(name, None)
+        if gradient is None:
+            return None
+        with full_precision_products():
+            sums = [(t, self._sum(p, self._group_of[name])) for t, p in gradient.pieces.items()]
+        if sums[0][1].numel() == gradient.whole.end:
+            return sums[0][1]
+        total = sums[0][1].new_zeros(gradient.whole.end)
+        for target, values in sums:
+            total[target.start : target.end] = values.flatten()
+        return total
+
+    def _sum(self, piece: ExampleGradients, group: int) -> Tensor:
+        batched = piece if self._ordinary is None else piece.only(self._ordinary)
+        total = batched.weighted_sum(self._weights[group])
+        for example, weights in self._alone.items():
+            if weights[group]:
+                total += piece.form_one(example) * weights[group]
+        return total
+
+
+def _measure(pieces: list[ExampleGradients], grams: Grams, device: torch.device) -> Tensor:
+    values = [value.to(device) for piece in pieces for value in piece.squared_norms(grams)]
+    return torch.stack(values).unflatten(0, (-1, 2)).sum(0)
+
+
+def _norm_alone(pieces: list[ExampleGradients], example: int) -> float:
+    norm = math.hypot(*(float(piece.form_one(example).norm()) for piece in pieces))
+    norm += _FLOAT64_SLACK * sum(piece.size_of_terms(example) for piece in pieces)
+    if math.isfinite(norm):
+        return norm
+    warnings.warn(
+        "An example's gradient is not finite, so it adds nothing to the step. If this holds for "
+        "most examples, the model is learning nothing.",
+        stacklevel=2,
+    )
+    return math.inf

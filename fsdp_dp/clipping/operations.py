@@ -1,0 +1,40 @@
+"""Sets of torch operations, as a `TorchFunctionMode` sees them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def named(names: str) -> frozenset[Any]:
+    """Return the functions of `torch` and the methods of `Tensor` that have these names."""
+    owners = (torch, Tensor)
+    return frozenset(getattr(o, name) for o in owners for name in names.split() if hasattr(o, name))
+
+
+def _getters(names: str) -> frozenset[Any]:
+    return frozenset(getattr(Tensor, name).__get__ for name in names.split())
+
+
+# They return no tensor.
+METADATA = named("size dim numel is_floating_point is_contiguous stride __len__") | _getters(
+    "shape dtype device ndim requires_grad is_cuda is_nested layout"
+)
+
+# Their result has the first operand's values.
+COPIES = named("to type_as type float double half bfloat16 contiguous clone")
+
+# Where their result is a view, it shows no element twice.
+VIEWS = _getters("T mT") | named(
+    "t transpose swapaxes permute movedim view view_as reshape flatten unflatten squeeze unsqueeze "
+    "select narrow split split_with_sizes chunk unbind __getitem__"
+)
+
+# How many operands' values these read. The others give only a shape, a dtype or a device.
+READS = {
+    **dict.fromkeys(named("to type_as expand_as view_as"), 1),
+    **dict.fromkeys(named("new_ones new_zeros new_full ones_like zeros_like full_like"), 0),
+}
+
+# They take no tensor, yet Python or a kernel may fill their result with anything.
+FILLED_UNSEEN = named("tensor as_tensor asarray empty empty_strided")

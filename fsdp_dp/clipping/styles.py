@@ -1,0 +1,117 @@
+"""Clipping styles: how an example's norms become its weights.
+
+In every style the weighted gradient of one example is at most `bound` long, over all parameters.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import ClassVar
+
+from torch import Tensor
+
+# Automatic clipping adds this to each norm, as Bu et al. do in "Automatic Clipping" (2023).
+_STABILITY = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Parameters whose gradients are measured as one."""
+
+    names: Sequence[str]
+    bound: float
+
+
+@dataclass
+class Flat:
+    """One bound over all parameters together."""
+
+    bound: float
+    by_group: ClassVar[bool] = False  # whether a group's weights need only that group's norms
+
+    def groups(self, trainable: Sequence[str]) -> list[Group]:
+        return [Group(trainable, self.bound)]
+
+    def factors(self, norms: Tensor, bounds: Tensor | float) -> Tensor:
+        return (bounds / norms).clamp_(max=1)
+
+    def votes(self, norms: Tensor) -> Tensor | None:
+        """Return a statistic of the norms, to which each example adds at most ½, if one is used."""
+        return None
+
+    def adapt(self, mean_vote: float) -> None:
+        """Take in a step's noised votes, over the expected batch size."""
+
+
+@dataclass
+class Automatic(Flat):
+    """Every gradient is normalised to just under the bound."""
+
+    def factors(self, norms: Tensor, bounds: Tensor | float) -> Tensor:
+        return bounds / (norms + _STABILITY)
+
+
+@dataclass
+class Adaptive(Flat):
+    """The bound follows a quantile of the norms (Andrew et al., 2021)."""
+
+    quantile: float
+    learning_rate: float
+    lowest: float
+    highest: float
+
+    def votes(self, norms: Tensor) -> Tensor:
+        return ((norms <= self.bound).float() - 0.5).where(norms.isfinite(), 0).sum()
+
+    def adapt(self, mean_vote: float) -> None:
+        change = -self.learning_rate * (mean_vote + 0.5 - self.quantile)
+        self.bound = min(max(self.bound * math.exp(min(change, 700)), self.lowest), self.highest)
+
+
+@dataclass
+class PerLayer(Flat):
+    """A bound for each parameter: its own in `bounds`, or else an equal share of `bound`."""
+
+    bounds: dict[str, float] | None = None
+    by_group: ClassVar[bool] = True
+
+    def groups(self, trainable: Sequence[str]) -> list[Group]:
+        if self.bounds is None:
+            return [Group((name,), self.bound / math.sqrt(len(trainable))) for name in trainable]
+        if missing := [name for name in trainable if name not in self.bounds]:
+            raise ValueError(
+                f"{missing[0]} was frozen at make_private, so max_grad_norm has no bound for it; "
+                "call make_private again, or give one number for all layers"
+            )
+        return [Group((name,), self.bounds[name]) for name in trainable]
+
+
+@dataclass
+class PerGroup(Flat):
+    """A bound for each tuple of patterns. A parameter joins the first group that matches it."""
+
+    bounds: dict[tuple[str, ...], float]
+    by_group: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._patterns_of: dict[str, tuple[str, ...]] = {}
+
+    def groups(self, trainable: Sequence[str]) -> list[Group]:
+        members: dict[tuple[str, ...], list[str]] = {}
+        for name in trainable:
+            if name not in self._patterns_of:
+                if (patterns := self.first_match(name)) is None:
+                    raise ValueError(
+                        f"no key of max_grad_norm matches {name}; add one for it, or '*' for all "
+                        "that the others leave"
+                    )
+                self._patterns_of[name] = patterns
+            members.setdefault(self._patterns_of[name], []).append(name)
+        return [Group(names, self.bounds[patterns]) for patterns, names in members.items()]
+
+    def first_match(self, name: str) -> tuple[str, ...] | None:
+        for patterns in self.bounds:
+            if any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns):
+                return patterns
+        return None
