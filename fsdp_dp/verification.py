@@ -56,7 +56,7 @@ def verify(
     try:
         with WithoutDropout(), torch.enable_grad(), torch_compat.checkpoints_not_reentrant():
             bound, expected = _loop(model, batch, loss, examples, half)
-            actual = _engine(copy.deepcopy(model), batch, loss, examples, bound)
+            actual = _engine(_copy(model), batch, loss, examples, bound)
     finally:
         state.restore()
 
@@ -110,10 +110,10 @@ def _loop(
     if not half:
         wide_loss = copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss
         try:
-            return run(copy.deepcopy(model).double(), cast_floats(batch, torch.float64), wide_loss)
+            return run(_copy(model).double(), cast_floats(batch, torch.float64), wide_loss)
         except RuntimeError:
             pass  # some operation has no float64 kernel; any other error comes again below
-    return run(copy.deepcopy(model), batch, loss)
+    return run(_copy(model), batch, loss)
 
 
 def _engine(
@@ -137,6 +137,12 @@ def _engine(
         optimizer.step()
     named = model.named_parameters()
     return {name: p.grad.double() * examples for name, p in named if p.grad is not None}
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    """Return a deep copy, in which what a forward left in attributes is cut from its graph."""
+    left = (t for m in model.modules() for t in tensors_in(list(vars(m).values())) if t.grad_fn)
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in left})
 
 
 def _value(model: nn.Module, batch: Any, loss: Any, criterion: Any = None) -> Tensor:

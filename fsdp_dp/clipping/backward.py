@@ -52,7 +52,7 @@ class Backward:
     ) -> None:
         self._ranks, self._style, self._open_intake = ranks, style, open_intake
         self._loss_is_mean = loss_is_mean
-        self._findings, self._schedule = Findings(), Schedule()
+        self._findings, self.schedule = Findings(), Schedule()
         self._warned_of: set[str] = set()
         self.methods: dict[str, str] = {}  # by parameter, as of the latest backward that used it
         self.passes = 0  # of the latest backward
@@ -96,7 +96,7 @@ class Backward:
         Return the number of sweeps for the general path, and whether to take two passes.
         """
         examples, outputs = graph.examples, tuple(tuple(call.used) for call in calls)
-        due = examples > 1 and self._schedule.due(tape.steps)
+        due = examples > 1 and self.schedule.due(tape.steps)
         if due:
             self._findings.forget()
         astray = examples > 1 and strayed([doubt for call in calls for doubt in call.doubts])
@@ -126,7 +126,7 @@ class Backward:
                 examples if _general_names(graph, uses) else 0
             )
         if due:
-            self._schedule.done(tape.steps)
+            self.schedule.done(tape.steps)
         return sweeps, bool(two_passes)
 
     def _refuse_mixing(self, tape: Replayer, call: Call, graph: Graph, rounds: int) -> None:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fsdp_dp import torch_compat
+from fsdp_dp.clipping.inputs import Inputs
 from fsdp_dp.clipping.operations import COPIES, FILLED_UNSEEN, METADATA, READS, VIEWS
 from fsdp_dp.clipping.origins import Origins, Place, Source
 from fsdp_dp.clipping.parameters import still_sharded
@@ -38,6 +40,8 @@ class Capture(TorchFunctionMode):
         self._token = torch.empty(0, device="cpu", requires_grad=True)
         self._guard = guard
         self._uses: list[Use] = []
+        self.examples = 1
+        self._born: set[int] | None = None  # the arguments, and all that the forward has made
         # Of the operation whose rule is running.
         self.derivable = False  # its result could be traced, as a function of shared tensors
         self._all_shared = False
@@ -60,9 +64,20 @@ class Capture(TorchFunctionMode):
             self.listener = None
             self.finish(None)
 
+    def begin(self, inputs: Inputs, first_steps: bool) -> None:
+        """Prepare for a forward. In the `first_steps`, look out for constants from elsewhere."""
+        self.finish(None)
+        self.examples = self.routes.examples = inputs.likely_examples
+        self._born = set(map(id, inputs.tensors)) if first_steps and self.examples > 1 else None
+        for tensor in inputs.tensors:
+            if not tensor.requires_grad and inputs.is_shared(tensor):
+                self.origins.add(tensor)
+            elif not tensor.requires_grad:
+                self.origins.by_id.pop(id(tensor), None)
+
     def finish(self, output: Any) -> tuple[list[Use], list[Tensor | bool]]:
         """Return the uses since the last call, in order, and the doubts about their routes."""
-        uses, self._uses = self._uses, []
+        uses, self._uses, self._born = self._uses, [], None
         return uses, self.routes.finish(output)
 
     def tap(self, output: Tensor, use: Use, *saved: Tensor) -> Tensor:
@@ -83,9 +98,11 @@ class Capture(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in METADATA:
             return func(*args, **kwargs)
-        if check := self._guard.checks.get(func):
-            check(*args, **kwargs)
         operands = _operands(args, kwargs)[: READS.get(func)]
+        if self._born is not None:
+            self._adopt_constants(operands, self._born)
+        if (check := self._guard.checks.get(func)) and not self._standardises_a_weight(func, args):
+            check(*args, **kwargs)
         if operands and self.origins.by_id.keys().isdisjoint(map(id, operands)):
             result, shared = func(*args, **kwargs), False
         else:
@@ -101,7 +118,19 @@ class Capture(TorchFunctionMode):
             self._guard.watch_alias(args[0], result)
         if not shared and (self.routes.by_id or func in INDEXING):
             self._follow_routes(func, result, operands, args, kwargs)
+        if self._born is not None:
+            self._born.update(map(id, tensors_in(result)))
         return result
+
+    def _adopt_constants(self, operands: list[Tensor], born: set[int]) -> None:
+        """Take tensors that are older than the forward, such as a cached index, as shared."""
+        for tensor in operands:
+            known = id(tensor) in born or id(tensor) in self.origins.by_id
+            if not (known or tensor.requires_grad or tensor.shape[:1] == (self.examples,)):
+                self.origins.add(tensor)
+
+    def _standardises_a_weight(self, func: Any, args: Sequence[Any]) -> bool:
+        return func is F.batch_norm and args[1] is None and self.origins.of(args[0]) is not None
 
     def _run_on_traced(
         self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], shared: bool

@@ -98,6 +98,7 @@ class Probe:
         layouts: Layouts = dict.fromkeys(self._uses)
         unsettled = self._settle_routed(layouts)
         crowded = [use for use in unsettled if not self._settle(use, layouts)]
+        self._settle_silent(unsettled, layouts)
         reached = set(crowded)
         if ranks.most_among_shards(bool(crowded) and any(use.defers for use in self._uses))[0]:
             reached = self._reached_in_earnest(reached)
@@ -106,6 +107,21 @@ class Probe:
                 raise mixed(use, self._examples)
             use.general = use in reached
         return layouts if self._certain else None
+
+    def _settle_silent(self, uses: list[Use], layouts: Layouts) -> None:
+        """Give a use whose gradient was zero the layout of its like, such as other time steps."""
+        found = defaultdict(set)
+        for use in uses:
+            if not use.unchecked:
+                found[signature(use, self._examples), use.row_shape].add(layouts[use])
+        for use in uses:
+            if use.unchecked and not isinstance(use.rows, Listed):
+                like = found[signature(use, self._examples), use.row_shape]
+                if len(like) == 1 and None not in like and use.route is None:
+                    use.rows = layouts[use] = next(iter(like))
+                    use.unchecked = False
+                else:
+                    self._certain = False
 
     def _reached_in_earnest(self, uses: set[Use]) -> set[Use]:
         """Return those `uses` that get a gradient when it stops where the real one will."""
@@ -163,7 +179,7 @@ class Probe:
             if _within(rows.by_example(seen, self._examples), codes)
         ]
         use.unchecked = not seen.any()
-        self._certain &= not use.unchecked and len(left) <= 1
+        self._certain &= use.unchecked or len(left) <= 1
         if usable := [rows for rows in left if axes is None or rows.axis in axes]:
             use.rows = layouts[use] = usable[0]
             return True

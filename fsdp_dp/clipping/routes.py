@@ -77,7 +77,7 @@ class Routes:
             return
         for tensor in tensors_in(args[0] if func is _SET else result):
             route = self.inherited(tensor, operands) if tensor.is_floating_point() else None
-            if route:
+            if route and (tensor.requires_grad or not torch.is_grad_enabled()):
                 self._add(tensor, route)
             for other in routes if tensor.requires_grad else ():
                 if route is None:

@@ -88,13 +88,7 @@ class Tape:
         arguments = with_placeholder((args, kwargs)) if inputs.empty else None
         self._blocks.begin(replaying=self._replayed is not None)
         if self._replayed is None and (torch.is_grad_enabled() or model.training):
-            self.capture.finish(None)
-            self.capture.routes.examples = inputs.likely_examples
-            for tensor in inputs.tensors:
-                if not tensor.requires_grad and inputs.is_shared(tensor):
-                    self._origins.add(tensor)
-                elif not tensor.requires_grad:
-                    self._origins.by_id.pop(id(tensor), None)
+            self.capture.begin(inputs, first_steps=self.backward.schedule.covers(self.steps))
             self._forward.enter_context(self.capture.active())
         return arguments
 

@@ -24,7 +24,7 @@ class Use:
     defers: bool = False
     # Whether the tensor that was broadcast is a parameter itself, or a view of one.
     direct: bool = False
-    # Whether the output holds nothing of the examples, so that they may all use the same rows.
+    # Whether several examples may reach one row without mixing, as when the output is shared.
     shared: bool = False
 
     # Set by the capture.

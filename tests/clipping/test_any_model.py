@@ -38,7 +38,7 @@ def batch(examples):
 def test_zoo(case, exact):
     model = partial(zoo.build, case)
     alone = exact.keywords["strategy"] == "single"
-    exact(model, *batch(N if alone else 2 * N), general=case in zoo.GENERAL)
+    exact(model, *batch(N if alone else 2 * N), general=zoo.GENERAL[case])
 
 
 @pytest.mark.parametrize("case", zoo.CASES)

@@ -13,8 +13,9 @@ from tests.support.models import Composed, shaken
 
 N = 6
 CASES = {}
-GENERAL = set()  # the cases that take the general path
+GENERAL = {}  # whether each takes the general path; None where the batch size decides
 MASK = torch.ones(N, N).tril()
+OFFSETS = torch.arange(N * N) % (2 * N)
 
 
 def case(general=False, **builders):
@@ -23,8 +24,7 @@ def case(general=False, **builders):
     def register(function):
         name = function.__name__
         CASES[name] = lambda: Composed(function, **{k: build() for k, build in builders.items()})
-        if general:
-            GENERAL.add(name)
+        GENERAL[name] = general
         return function
 
     return register
@@ -189,14 +189,41 @@ def merged_adapter(m, x):
     return F.linear(x, F.normalize(m.a.weight + m.up @ m.down), 2 * m.a.bias)
 
 
-@case(general=True, w=square)
+@case(general=None, w=square)
 def masked_by_a_global(m, x):
     return F.linear(x, m.w * MASK.to(x))
 
 
-@case(general=True, w=lambda: torch.randn(N, N, N) / 4, a=linear)
-def einsum(m, x):
-    return m.a(torch.einsum("btd,tde->bte", m.a(x), m.w))
+@case(w=lambda: torch.randn(N, N, N) / 4, a=linear, v=square)
+def einsums(m, x):
+    x = m.a(torch.einsum("btd,tde->teb", m.a(x), m.w).permute(2, 0, 1))
+    return torch.einsum("ed,...d->e...", m.v, x).permute(1, 2, 0)
+
+
+@case(w=lambda: torch.randn(N, N, N) / 4, v=lambda: torch.randn(1, N, N))
+def stacks_of_matrices(m, x):
+    return m.v @ torch.bmm(x.transpose(0, 1), m.w).transpose(0, 1).tanh()
+
+
+@case(general=True, w=lambda: torch.randn(2, N, N))
+def matrices_repeated_for_each_example(m, x):
+    return torch.bmm(x.reshape(-1, 3, N), m.w.repeat(len(x), 1, 1)).view_as(x)
+
+
+@case(general=True, w=square, v=vector)
+def einsum_of_three(m, x):
+    return torch.einsum("btd,de,e->bte", x, m.w, m.v)
+
+
+@case(w=lambda: torch.randn(N, N, 1), start=vector, a=linear)
+def standardised_weight_and_a_start_added_to_zeros(m, x):
+    weight = F.batch_norm(m.w.view(1, N, N), None, None, training=True).view_as(m.w)
+    return F.conv1d(x, weight) * m.a(x.new_zeros(len(x), 1, N) + m.start)
+
+
+@case(bias=lambda: torch.randn(2 * N), a=linear)
+def indexed_by_a_global(m, x):
+    return m.a(x) * m.bias[OFFSETS.to(x.device)].view(N, N)
 
 
 @case(general=True, a=linear, both=lambda: nn.Bilinear(N, N, N))

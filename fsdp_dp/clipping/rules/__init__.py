@@ -2,6 +2,7 @@
 
 from fsdp_dp.clipping.rules import (
     broadcast,
+    contraction,
     convolution,
     embedding,
     experts,
@@ -14,6 +15,7 @@ from fsdp_dp.clipping.rules.registry import RULES
 __all__ = [
     "RULES",
     "broadcast",
+    "contraction",
     "convolution",
     "embedding",
     "experts",

@@ -28,10 +28,12 @@ def elementwise(capture: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = [operand for operand in args if isinstance(operand, Tensor)]
     # An operand of no dimensions has less say in the result's dtype before it expands.
     scalar = any(tensor.dim() == 0 and tensor.requires_grad for tensor in tensors)
-    if capture.derivable or len(tensors) < 2 or (scalar and len(args) != 2):
+    if len(tensors) < 2 or (scalar and len(args) != 2):
         return NotImplemented
     shape = torch.Size(np.broadcast_shapes(*(t.shape for t in tensors)))  # torch's is slow
     alone = sum(tensor.requires_grad for tensor in tensors) == 1
+    if capture.derivable and not (alone and _grows_to_the_batch(capture, tensors, shape)):
+        return NotImplemented
     result = op(*(_spread(capture, operand, shape, alone) for operand in args), **kwargs)
     return result.to(torch.result_type(*args)) if scalar else result
 
@@ -55,7 +57,9 @@ def repeat(capture: Recorder, op: Any, tensor: Tensor, *args: Any, **kwargs: Any
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if any(before not in (1, after) for before, after in sizes):
         return NotImplemented
-    return _spread(capture, tensor, shape).expand(shape).clone()
+    return (
+        _spread(capture, tensor, shape).expand(shape).clone(memory_format=torch.contiguous_format)
+    )
 
 
 @rule_for(F.scaled_dot_product_attention)
@@ -77,6 +81,14 @@ def prelu(capture: Recorder, op: Any, input: Tensor, weight: Tensor) -> Any:
     with capture.active():
         slopes = weight.to(input.dtype).reshape(-1, *[1] * (input.dim() - 2))
         return torch.where(input > 0, input, slopes * input)
+
+
+def _grows_to_the_batch(capture: Recorder, tensors: list[Tensor], shape: torch.Size) -> bool:
+    """Tell whether a constant with a row for each example, such as a mask, widens a parameter."""
+    own = next(tensor.shape for tensor in tensors if tensor.requires_grad)
+    if capture.examples == 1 or len(shape) < 2 or shape[0] % capture.examples:
+        return False
+    return len(own) < len(shape) or own[0] == 1
 
 
 def _spread(capture: Recorder, tensor: Any, shape: torch.Size, alone: bool = False) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.operations import named
 from fsdp_dp.clipping.parts import Factors, Formed, Parts
+from fsdp_dp.clipping.rules.contraction import batched_product
 from fsdp_dp.clipping.rules.registry import Affine, Recorder, as_autocast_would, rule_for
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import wide
@@ -34,7 +35,7 @@ def addmm(capture: Recorder, op: Any, *args: Tensor, **kwargs: Any) -> Any:
     return _record(capture, layer, input, op(layer.bias, input, layer.weight), transposed=True)
 
 
-@rule_for(*named("matmul mm mv __matmul__"))
+@rule_for(*named("matmul mm mv bmm __matmul__"))
 def matmul(capture: Recorder, op: Any, *args: Tensor, **kwargs: Any) -> Any:
     if kwargs or capture.derivable or any(tensor.layout != torch.strided for tensor in args):
         return NotImplemented
@@ -49,7 +50,7 @@ def matmul(capture: Recorder, op: Any, *args: Tensor, **kwargs: Any) -> Any:
     weight, input = args
     layer = Affine(capture, input, weight, None)
     if not layer.names or weight.dim() != 2 or input.dim() < 2:
-        return NotImplemented
+        return batched_product(capture, op, *args)
     input = as_autocast_would(input)
     return _record(capture, layer, input.mT, op(layer.weight, input).mT, transposed=False).mT
 

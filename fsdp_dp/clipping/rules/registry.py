@@ -22,6 +22,7 @@ RULES: dict[Any, Rule] = {}
 
 class Recorder(Protocol):
     origins: Origins
+    examples: int  # as far as the inputs tell
     derivable: bool  # all operands are shared, and the result could be traced to them
 
     def tap(self, output: Tensor, use: Use, *saved: Tensor) -> Tensor: ...

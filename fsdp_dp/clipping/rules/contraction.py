@@ -1,0 +1,71 @@
+"""Products with a weight of more than two axes: `einsum`, and batches of matrix products."""
+
+import string
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.clipping.parts import Formed, Parts
+from fsdp_dp.clipping.rules.registry import Recorder, as_autocast_would, rule_for
+from fsdp_dp.clipping.use import Use
+from fsdp_dp.precision.dtypes import widen
+
+
+@rule_for(torch.einsum)
+def einsum(capture: Recorder, op: Any, equation: Any, *operands: Any) -> Any:
+    operands = operands[0] if isinstance(operands[0], list | tuple) else operands
+    if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
+        return NotImplemented
+    terms = equation.replace(" ", "").replace("->", ",").split(",")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    counts = [t.dim() - len(term) + 3 for t, term in zip(operands, terms, strict=False)]
+    counts = [count * ("..." in term) for count, term in zip(counts, terms, strict=False)]
+    most = max(counts)
+    terms = [
+        term.replace("...", spare[most - count : most])
+        for term, count in zip(terms, [*counts, most], strict=True)
+    ]
+    return _contract(capture, lambda *pair: op(equation, *pair), terms, operands)
+
+
+def batched_product(capture: Recorder, op: Any, first: Tensor, second: Tensor) -> Any:
+    """Handle `first @ second`, where the weight is a stack of matrices."""
+    if min(first.dim(), second.dim()) < 2:
+        return NotImplemented
+    stack = string.ascii_uppercase[: max(first.dim(), second.dim()) - 2]
+    own = [stack[len(stack) + 2 - tensor.dim() :] for tensor in (first, second)]
+    return _contract(capture, op, [f"{own[0]}ij", f"{own[1]}jk", f"{stack}ik"], (first, second))
+
+
+def _contract(capture: Recorder, op: Any, terms: list[str], operands: Any) -> Any:
+    """Record a product whose operands and result have the axes that `terms` spell."""
+    traces = [capture.origins.trace(operand) for operand in operands]
+    place = int(traces[0] is None)
+    trace, weight, input = traces[place], operands[place], operands[1 - place]
+    if capture.derivable or trace is None or any(len(set(term)) < len(term) for term in terms):
+        return NotImplemented
+    of_weight, of_input, of_output = terms[place], terms[1 - place], terms[2]
+    sizes = dict(zip(of_input, input.shape, strict=True))
+    own = dict(zip(of_weight, weight.shape, strict=True))
+    # An axis of the weight that is broadcast is as good as none.
+    kept = "".join(a for a in of_weight if own[a] > 1 or sizes.get(a, 1) == 1)
+    rows = [axis for axis in of_output if axis in of_input and axis not in kept]
+    if not rows or any(
+        sizes.get(a, own[a]) != own[a] or a not in of_input + of_output for a in kept
+    ):
+        return NotImplemented
+
+    input = as_autocast_would(input)
+    output = op(*((input, weight.detach()) if place else (weight.detach(), input)))
+    inner, outer = (rows + [a for a in term if a not in rows] for term in (of_input, of_output))
+    equation = f"...{''.join(inner)},...{''.join(outer)}->...{kept}"
+
+    def emit(gradient: Tensor, input: Tensor) -> Parts:
+        return trace.parts(Formed(torch.einsum(equation, widen(input), widen(gradient)).clone()))
+
+    output = output.permute([of_output.index(axis) for axis in outer])
+    # The examples may also lie along an axis that the weight has, if that is a repeat of one.
+    use = Use("contraction", trace.names, output.shape[: len(rows)], emit, shared=True)
+    output = capture.tap(output, use, input.permute([of_input.index(axis) for axis in inner]))
+    return output.permute([outer.index(axis) for axis in of_output])
