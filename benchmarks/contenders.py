@@ -28,9 +28,17 @@ def non_private(model: nn.Module, tokens: Tensor, size: int, policy: MixedPrecis
     return _step(model, _optimizer(model), criterion, _loader(tokens, size))
 
 
-def ours(model: nn.Module, tokens: Tensor, size: int, policy: MixedPrecisionPolicy) -> Step:
+def ours(
+    model: nn.Module,
+    tokens: Tensor,
+    size: int,
+    policy: MixedPrecisionPolicy,
+    clipping: str = "flat",
+) -> Step:
     model = fsdp_dp.FSDP2Wrapper(model, mp_policy=policy)
-    return _private_step(fsdp_dp.PrivacyEngine(secure_mode=True), model, _loader(tokens, size))
+    return _private_step(
+        fsdp_dp.PrivacyEngine(secure_mode=True), model, _loader(tokens, size), clipping
+    )
 
 
 def opacus_fsdp(model: nn.Module, tokens: Tensor, size: int, policy: MixedPrecisionPolicy) -> Step:
@@ -49,7 +57,9 @@ def _loader(tokens: Tensor, size: int) -> DataLoader[Any]:
     return DataLoader(tokens, batch_size=size, sampler=DistributedSampler(tokens))
 
 
-def _private_step(engine: Any, model: nn.Module, loader: DataLoader[Any]) -> Step:
+def _private_step(
+    engine: Any, model: nn.Module, loader: DataLoader[Any], clipping: str = "flat"
+) -> Step:
     # Fixed batches, so that every contender's every step has the same size.
     private = engine.make_private(
         module=model,
@@ -60,6 +70,7 @@ def _private_step(engine: Any, model: nn.Module, loader: DataLoader[Any]) -> Ste
         max_grad_norm=1.0,
         poisson_sampling=False,
         grad_sample_mode="ghost_fsdp",
+        clipping=clipping,
     )
     return _step(*private)
 

@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 -m benchmarks.step_time
 
 import argparse
 import datetime
+import functools
 import gc
 import os
 import statistics
@@ -17,6 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from benchmarks import contenders
 from benchmarks.contenders import Step
+from benchmarks.memory import peak_bytes
 from benchmarks.traffic import collectives
 from benchmarks.workloads import SIZES, Workload
 
@@ -46,7 +48,7 @@ def main() -> None:
     dist.init_process_group(backend, timeout=datetime.timedelta(minutes=5))
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     say(f"{dist.get_world_size()} × {hardware}, torch {torch.__version__}, {vars(options)}\n")
-    say("| Workload | Contender | Step (ms) | Ratio | Collectives | Bytes | Peak GPU memory |")
+    say("| Workload | Contender | Step (ms) | Ratio | Collectives | Bytes | Peak memory |")
     say("|---|---|---|---|---|---|---|")
     for workload in map(Workload.parse, options.workloads):
         compare(workload, options, device)
@@ -61,6 +63,8 @@ def compare(workload: Workload, options: argparse.Namespace, device: torch.devic
     for name, build in CONTENDERS.items():
         if name == "Opacus" and options.no_opacus:
             continue
+        if name == "fsdp_dp":
+            build = functools.partial(contenders.ours, clipping=workload.clipping)
         gc.collect()
         others = torch.cuda.memory_allocated() if device.type == "cuda" else 0
         try:
@@ -72,6 +76,8 @@ def compare(workload: Workload, options: argparse.Namespace, device: torch.devic
                 torch.cuda.reset_peak_memory_stats()
                 step()
                 peaks[name] = torch.cuda.max_memory_allocated() - others
+            else:
+                peaks[name] = peak_bytes(step)
         except Exception as error:
             if name != "Opacus":
                 raise
@@ -84,7 +90,7 @@ def compare(workload: Workload, options: argparse.Namespace, device: torch.devic
     baseline = statistics.median(times["non-private"])
     for name, step in steps.items():
         median, calls = statistics.median(times[name]), collectives(step)
-        memory = f"{peaks[name] / peaks['non-private']:.2f}×" if peaks else "none"
+        memory = f"{peaks[name] / peaks['non-private']:.2f}×"
         say(
             f"| {workload} | {name} | {1000 * median:.0f} | {median / baseline:.2f}× "
             f"| {len(calls)} | {sum(size for _, size in calls):,} | {memory} |"

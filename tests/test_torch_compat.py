@@ -1,7 +1,10 @@
 """Fails when torch changes a private API that the library relies on."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_dp import torch_compat
 
@@ -33,3 +36,57 @@ def test_no_mode_sees_unwatched_operations():
 def test_every_batch_norm_is_recognised():
     kinds = [nn.BatchNorm3d(2), nn.SyncBatchNorm(2), nn.InstanceNorm1d(2), nn.LazyBatchNorm2d()]
     assert [torch_compat.is_batch_norm(kind) for kind in kinds] == [True, True, False, True]
+
+
+class Seen(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.functions = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.functions.append(func)
+        return func(*args, **kwargs or {})
+
+
+def test_a_mode_sees_the_steps_of_a_python_body():
+    x = torch.ones(2, 2)
+    with Seen() as seen:
+        found = torch_compat.python_body(F.normalize)(x)
+    assert F.normalize not in seen.functions
+    assert torch.Tensor.norm in seen.functions
+    torch.testing.assert_close(found, F.normalize(x))
+    assert torch_compat.python_body(F.linear) is None
+
+
+def test_a_mode_sees_packing_and_grouped_products_under_these_names():
+    with Seen() as seen:
+        nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1), [2])
+        F.grouped_mm(torch.ones(4, 4), torch.ones(1, 4, 4), offs=torch.tensor([4]).int())
+    assert {torch_compat.PACK, torch_compat.GROUPED_MM} <= set(seen.functions)
+
+
+def test_a_reentrant_checkpoint_becomes_one_whose_hooks_can_be_left():
+    runs = []
+
+    def block(x):
+        runs.append(torch_compat.saved_tensors_are_hooked())
+        with torch_compat.saved_tensors_kept():
+            return x.sin()
+
+    x = torch.ones(1, requires_grad=True)
+    with torch_compat.checkpoints_not_reentrant():
+        torch.autograd.grad(checkpoint(block, x, use_reentrant=True), x)
+    assert runs == [True]
+    assert not torch_compat.saved_tensors_are_hooked()
+
+
+def test_one_backward_serves_all_rows():
+    x, calls = torch.ones(2, requires_grad=True), []
+    y = 3 * x
+
+    def pull(row):
+        calls.append(row)
+        return torch.autograd.grad([get_gradient_edge(y)], [x], [row], retain_graph=True)
+
+    torch.testing.assert_close(torch_compat.map_over_rows(pull, torch.eye(2)), [3 * torch.eye(2)])
+    assert len(calls) == 1
