@@ -1,6 +1,7 @@
 """Every use of a torch API that is private, or that differs between supported releases."""
 
 import functools
+import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import checkpoint
+
+from fsdp_dp.trees import tensors_in
 
 # What `pack_padded_sequence` and `F.grouped_mm` come down to.
 PACK = torch._pack_padded_sequence
@@ -109,6 +112,14 @@ def checkpoints_not_reentrant() -> Iterator[None]:
         yield
     finally:
         del kind.apply
+
+
+def losses_of_this_backward() -> list[Tensor]:
+    """Return the tensors on which this thread called the backward that is running."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not torch.autograd.backward.__code__:
+        frame = frame.f_back
+    return list(tensors_in(frame.f_locals.get("tensors"))) if frame else []
 
 
 def map_over_rows(function: Callable[[Tensor], tuple[Tensor, ...]], rows: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ outputs and loss (a criterion, a loss scaler, a framework) thus needs no support
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from fsdp_dp import torch_compat
 from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.trees import map_tensors, tensors_in
+
+_PAIRWISE = ("MmBackward0", "CdistBackward0", "EuclideanDistBackward0")
 
 
 @dataclass(eq=False)
@@ -83,16 +86,37 @@ class Anchors:
 
 def trace_to_model(tensor: Tensor) -> tuple[Call | None, tuple[str, ...]]:
     """Return a private model's call that `tensor` comes from, if any, and the operations since."""
-    call, pending = None, [tensor.grad_fn]
-    seen: dict[Any, str] = {}
+    nodes = list(walk([tensor.grad_fn]))
+    return next(filter(None, map(call_of, nodes)), None), tuple(node.name() for node in nodes)
+
+
+def loss_pairs_rows() -> bool:
+    """Tell whether the loss of the running backward meets each row of an output with all others."""
+    losses = [loss.grad_fn for loss in torch_compat.losses_of_this_backward()]
+    products = (node for node in walk(losses) if node.name() in _PAIRWISE)
+    return any(
+        all(any(map(call_of, walk([operand]))) for operand, _ in node.next_functions)
+        for node in products
+    )
+
+
+def call_of(node: Any) -> Call | None:
+    """Return the call of a private model whose anchor `node` is, if it is one."""
+    call = getattr(node, "call", None)
+    return call if isinstance(call, Call) else None
+
+
+def walk(nodes: Iterable[Any]) -> Iterator[Any]:
+    """Yield these autograd nodes and all that lie behind them, each once."""
+    pending = [node for node in dict.fromkeys(nodes) if node is not None]
+    seen = {None, *pending}
     while pending:
         node = pending.pop()
-        if isinstance(getattr(node, "call", None), Call):
-            call = node.call  # type: ignore[union-attr]
-        elif node is not None and node not in seen:
-            seen[node] = node.name()
-            pending += [earlier for earlier, _ in node.next_functions]
-    return call, tuple(seen.values())
+        yield node
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
 
 
 class _Anchor(torch.autograd.Function):

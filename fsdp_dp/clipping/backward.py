@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from fsdp_dp.clipping import mixing
-from fsdp_dp.clipping.anchor import Arrival, Call
+from fsdp_dp.clipping.anchor import Arrival, Call, loss_pairs_rows
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.findings import Findings
 from fsdp_dp.clipping.general import general_gradients
@@ -99,6 +99,12 @@ class Backward:
         due = examples > 1 and self.schedule.due(tape.steps)
         if due:
             self._findings.forget()
+            if loss_pairs_rows():
+                raise UnsupportedModelError(
+                    "the loss multiplies the model's outputs with each other across the batch, as "
+                    "with in-batch negatives, so no example has a gradient of its own; compare "
+                    "only the outputs of one example, as in (a * b).sum(1)"
+                )
         astray = examples > 1 and strayed([doubt for call in calls for doubt in call.doubts])
         known = not astray and self._findings.recall(outputs, uses, examples)
         new = not known and self._findings.meet(outputs, uses, examples)

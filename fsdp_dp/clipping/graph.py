@@ -1,6 +1,6 @@
 """The autograd graph behind the model's outputs, which the engine runs as often as it needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
-from fsdp_dp.clipping.anchor import Call
+from fsdp_dp.clipping.anchor import call_of, walk
 from fsdp_dp.clipping.capture import Capture, Listener
 from fsdp_dp.clipping.parameters import Parameters, still_sharded
 from fsdp_dp.errors import UnsupportedModelError
@@ -33,7 +33,7 @@ class Graph:
         self._outputs = [outputs for outputs, _, _ in branches]
         self.leaks: dict[str, GradientEdge] = {}  # See Note [Vocabulary].
         self._other_leaves: list[GradientEdge] = []  # the taps' token, and inputs with a gradient
-        for node in _walk(self._roots()):
+        for node in walk(root.node for root in self._roots()):
             if (leaf := getattr(node, "variable", None)) is not None:
                 if (name := parameters.name_of(leaf)) is None:
                     self._other_leaves.append(GradientEdge(node, 0))
@@ -41,7 +41,7 @@ class Graph:
                     raise still_sharded(name)
                 else:
                     self.leaks[name] = GradientEdge(node, 0)
-            elif isinstance(getattr(node, "call", None), Call):
+            elif call_of(node):
                 raise UnsupportedModelError(
                     "one call of the model takes another's output as its input; detach it, or "
                     "wrap both calls in one module and make that private"
@@ -98,15 +98,3 @@ class Graph:
     def _roots(self) -> list[GradientEdge]:
         pairs = zip(self._outputs, self.chains, strict=True)
         return [edge for outputs, chain in pairs for edge in (*outputs, *chain.roots)]
-
-
-def _walk(roots: Sequence[GradientEdge]) -> Iterator[Any]:
-    pending: list[Any] = list(dict.fromkeys(root.node for root in roots))
-    seen = {None, *pending}
-    while pending:
-        node = pending.pop()
-        yield node
-        for earlier, _ in node.next_functions:
-            if earlier not in seen:
-                seen.add(earlier)
-                pending.append(earlier)

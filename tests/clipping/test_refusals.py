@@ -171,6 +171,14 @@ LOSSES = {
         lambda m, x, y, c: c((z := m(x)[:, 0]) @ z.T, y[:, 0]),
         "depends on another's output",
     ),
+    "in-batch negatives in a plain loss": (
+        lambda m, x, y, c: F.cross_entropy(m(x)[:, 0] @ m(-x)[:, 0].T, y[:, 0]),
+        "multiplies the model's outputs with each other",
+    ),
+    "distances in a plain loss": (
+        lambda m, x, y, c: torch.cdist(m(x)[:, 0], m(-x)[:, 0]).mean(),
+        "multiplies the model's outputs with each other",
+    ),
     "in-batch negatives in a second term": (
         lambda m, x, y, c: c(z := m(x)[:, 0], y[:, 0]) + c(z @ z.T, y[:, 0]),
         "depends on another's output",
