@@ -114,6 +114,10 @@ def checkpoints_not_reentrant() -> Iterator[None]:
         del kind.apply
 
 
+def in_a_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def losses_of_this_backward() -> list[Tensor]:
     """Return the tensors on which this thread called the backward that is running."""
     frame = inspect.currentframe()

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fsdp_dp import torch_compat
+from fsdp_dp.clipping.inputs import Sketch
 from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
@@ -30,6 +31,7 @@ class Call:
 
     number: int
     examples: int
+    sketch: Sketch
     uses: list[Use]
     doubts: list[Tensor | bool]  # See Note [Routing].
     recording: Recording
@@ -106,10 +108,11 @@ def call_of(node: Any) -> Call | None:
     return call if isinstance(call, Call) else None
 
 
-def walk(nodes: Iterable[Any]) -> Iterator[Any]:
-    """Yield these autograd nodes and all that lie behind them, each once."""
-    pending = [node for node in dict.fromkeys(nodes) if node is not None]
-    seen = {None, *pending}
+def walk(nodes: Iterable[Any], known: Iterable[Any] = ()) -> Iterator[Any]:
+    """Yield these autograd nodes and all that lie behind them, each once, up to the `known`."""
+    seen = {None, *known}
+    pending = [node for node in dict.fromkeys(nodes) if node not in seen]
+    seen.update(pending)
     while pending:
         node = pending.pop()
         yield node

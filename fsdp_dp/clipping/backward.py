@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from fsdp_dp.clipping import mixing
 from fsdp_dp.clipping.anchor import Arrival, Call, loss_pairs_rows
+from fsdp_dp.clipping.blocks import Blocks
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.findings import Findings
 from fsdp_dp.clipping.general import general_gradients
 from fsdp_dp.clipping.graph import Branch, Graph
+from fsdp_dp.clipping.mixing import MixingCheck
 from fsdp_dp.clipping.parameters import Parameters
 from fsdp_dp.clipping.probe import Probe, Schedule, rounds_for
 from fsdp_dp.clipping.routes import strayed
@@ -23,17 +24,23 @@ from fsdp_dp.clipping.sums import ClippedSum
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.accumulator import Intake
+from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.parallel.ranks import Ranks
+from fsdp_dp.precision.dtypes import HALF
 
 
 class Replayer(Protocol):
     model: nn.Module
+    layout: Layout
+    blocks: Blocks
     capture: Capture
     parameters: Parameters
     steps: int
 
-    def replay(self, call: Call, donors: Tensor | None) -> tuple[list[Tensor], Chain]: ...
+    def replay(
+        self, call: Call, donors: Tensor | None, exaggerate: bool = False
+    ) -> tuple[list[Tensor], Chain]: ...
 
 
 class Backward:
@@ -63,7 +70,13 @@ class Backward:
         examples = _common_examples(calls)
         graph = Graph([_branch(*a) for a in arrivals], examples, tape.capture, tape.parameters)
         arrivals.clear()
-        uses = [use for call in reversed(calls) for use in call.uses]
+        uses = [use for call in reversed(calls) for use in call.uses if use in graph.reached]
+        if stale := graph.reached.difference(uses):
+            raise UnsupportedModelError(
+                f"the {stale.pop()} gets a gradient but did not run in this forward; keep no "
+                "tensor from one forward for the next"
+            )
+        tape.capture.sketch = calls[0].sketch
         with torch.autocast(graph.gradients[0].device.type, enabled=False):
             sweeps, two_passes = self._prepare(tape, calls, graph, uses)
             names, general = _general_names(graph, uses), {}
@@ -71,7 +84,7 @@ class Backward:
                 self._warn(names, examples)
                 alone = functools.partial(_alone, tape, calls, graph)
                 general = general_gradients(
-                    graph, uses, names, sweeps, tape.parameters, self._ranks, alone
+                    graph, names, sweeps, tape.parameters, self._ranks, alone
                 )
             for call in calls:
                 call.release()
@@ -108,26 +121,19 @@ class Backward:
         astray = examples > 1 and strayed([doubt for call in calls for doubt in call.doubts])
         known = not astray and self._findings.recall(outputs, uses, examples)
         new = not known and self._findings.meet(outputs, uses, examples)
-        blocks = hash(tuple(chain.outline for chain in graph.chains)) % 2**30
-        checks, rounds, sweeps, two_passes, most, least = self._ranks.most_among_shards(
+        checks, rounds, sweeps, two_passes = tape.blocks.lockstep.before_backward(
+            graph.chains,
             rounds_for(examples) if due or new else 0,
             0 if known else rounds_for(examples),
             examples if _general_names(graph, uses) else 0,
             not self._style.by_group and _needs_two_passes(graph, uses, tape.parameters),
-            blocks,
-            -blocks,
         )
-        if most != -least:
-            raise UnsupportedModelError(
-                "the ranks' backward passes would gather different blocks; call the model equally "
-                "often on each, and give FSDP2Wrapper blocks= that every rank calls"
-            )
         for call in calls if checks else ():
             self._refuse_mixing(tape, call, graph, checks)
         if rounds:
             layouts = Probe(graph, [] if known else uses, rounds).conclude(self._ranks)
-            if layouts is not None and not (known or astray):
-                self._findings.remember(outputs, layouts, examples)
+            if not (known or astray):
+                self._findings.remember(outputs, uses, layouts, examples)
             (sweeps,) = self._ranks.most_among_shards(
                 examples if _general_names(graph, uses) else 0
             )
@@ -137,16 +143,13 @@ class Backward:
 
     def _refuse_mixing(self, tape: Replayer, call: Call, graph: Graph, rounds: int) -> None:
         dtypes = {call.recording.autocast, *tape.parameters.computed_in.values()}
-        allowed = mixing.tolerance(dtypes | {g.dtype for g in graph.gradients}, bool(call.doubts))
-        mixing.refuse_mixing(
-            tape.model,
+        check = MixingCheck(
             call.recording,
-            lambda donors: tape.replay(call, donors)[0],
+            lambda donors, exaggerate: tape.replay(call, donors, exaggerate)[0],
             graph.examples,
-            rounds,
-            allowed,
-            self._ranks,
+            half=not (dtypes | {g.dtype for g in graph.gradients}).isdisjoint(HALF),
         )
+        check.run(tape.model, tape.layout, rounds)
 
     def _warn(self, names: Sequence[str], examples: int) -> None:
         if self._warned_of.issuperset(names):

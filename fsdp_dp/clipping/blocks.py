@@ -30,7 +30,7 @@ class Blocks:
     ) -> None:
         self._origins, self._after_gather = origins, after_gather
         blocks = [module for module in layout.gathering_modules if module is not model]
-        self._lockstep = Lockstep(model, blocks, layout.ranks)
+        self.lockstep = Lockstep(model, blocks, layout.ranks)
         self._arguments: list[Tensor] = []
         self._replaying = False
         self._hooks = []
@@ -45,11 +45,11 @@ class Blocks:
 
     def begin(self, replaying: bool) -> None:
         self._replaying = replaying
-        self._lockstep.begin()
+        self.lockstep.begin()
 
     def end(self) -> Chain:
         self._replaying = False
-        return self._lockstep.end()
+        return self.lockstep.end()
 
     def detach(self) -> None:
         for hook in self._hooks:
@@ -58,7 +58,7 @@ class Blocks:
     def _arrive(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         with torch_compat.unwatched():
             arguments = list(tensors_in((args, kwargs)))
-            self._lockstep.enter(block, arguments)
+            self.lockstep.enter(block, arguments)
             self._arguments = arguments
 
     def _enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
@@ -72,11 +72,11 @@ class Blocks:
 
     def _finish(self, module: nn.Module, args: Any, output: Any) -> Any:
         with torch_compat.unwatched():
-            return self._lockstep.finish(module, output)
+            return self.lockstep.finish(module, output)
 
     def _depart(self, block: nn.Module, args: Any, output: Any) -> Any:
         with torch_compat.unwatched():
-            self._lockstep.tie(block, output)
+            self.lockstep.tie(block, output)
             if self._replaying:  # FSDP2 takes a forward inside a backward for a recomputation
                 cast(FSDPModule, block).reshard()
             return map_tensors(self._renewed, output) if torch.is_grad_enabled() else output

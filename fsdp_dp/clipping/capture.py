@@ -1,8 +1,7 @@
 """Watches the operations of a forward, and sends those on trainable parameters to their rules."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,19 +11,18 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.inputs import Inputs
+from fsdp_dp.clipping.inputs import Inputs, Sketch
 from fsdp_dp.clipping.operations import COPIES, FILLED_UNSEEN, METADATA, READS, VIEWS
 from fsdp_dp.clipping.origins import Origins, Place, Source
 from fsdp_dp.clipping.parameters import still_sharded
-from fsdp_dp.clipping.routes import INDEXING, Routes
+from fsdp_dp.clipping.routes import Routes
 from fsdp_dp.clipping.rules import RULES
 from fsdp_dp.clipping.state_guard import StateGuard
-from fsdp_dp.clipping.tap import Tap
+from fsdp_dp.clipping.tables import ByIdentity
+from fsdp_dp.clipping.tap import Listener, Tap
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.trees import tensors_in
-
-Listener = Callable[[Use, Tensor, tuple[Tensor, ...]], bool]
 
 _SET_ITEM = Tensor.__setitem__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
@@ -35,17 +33,28 @@ class Capture(TorchFunctionMode):
 
     def __init__(self, origins: Origins, guard: StateGuard) -> None:
         super().__init__()
-        self.origins, self.routes = origins, Routes()
+        self.origins, self.routes = origins, Routes(origins)
         self.listener: Listener | None = None
         self._token = torch.empty(0, device="cpu", requires_grad=True)
         self._guard = guard
         self._uses: list[Use] = []
-        self.examples = 1
-        self._born: set[int] | None = None  # the arguments, and all that the forward has made
+        self._sketch = Sketch()
+        self._from_arguments: ByIdentity[bool] | None = None
+        # Uses on constants from outside the model, or from Python, which `origins` cannot know.
+        self._constant: set[tuple[str, tuple[str, ...]]] = set()
         # Of the operation whose rule is running.
         self.derivable = False  # its result could be traced, as a function of shared tensors
         self._all_shared = False
         self._operands: list[Tensor] = []
+
+    @property
+    def sketch(self) -> Sketch:
+        """Of the forward that is running or being recomputed."""
+        return self._sketch
+
+    @sketch.setter
+    def sketch(self, sketch: Sketch) -> None:
+        self._sketch, self.routes.examples = sketch, sketch.examples
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -65,32 +74,45 @@ class Capture(TorchFunctionMode):
             self.finish(None)
 
     def begin(self, inputs: Inputs, first_steps: bool) -> None:
-        """Prepare for a forward. In the `first_steps`, look out for constants from elsewhere."""
+        """Prepare for a forward. In the `first_steps`, find the uses that no argument reaches."""
         self.finish(None)
-        self.examples = self.routes.examples = inputs.likely_examples
-        self._born = set(map(id, inputs.tensors)) if first_steps and self.examples > 1 else None
+        self.sketch = inputs.sketch
+        self.routes.python_saw_data = inputs.has_numbers
+        self._from_arguments = ByIdentity[bool]() if first_steps else None
         for tensor in inputs.tensors:
             if not tensor.requires_grad and inputs.is_shared(tensor):
                 self.origins.add(tensor)
-            elif not tensor.requires_grad:
-                self.origins.by_id.pop(id(tensor), None)
+                continue
+            if not tensor.requires_grad:
+                self.origins.table.entries.pop(id(tensor), None)
+            if self._from_arguments is not None:
+                self._from_arguments.put(tensor, True)
 
     def finish(self, output: Any) -> tuple[list[Use], list[Tensor | bool]]:
         """Return the uses since the last call, in order, and the doubts about their routes."""
-        uses, self._uses, self._born = self._uses, [], None
+        uses, self._uses, self._from_arguments = self._uses, [], None
         return uses, self.routes.finish(output)
+
+    def may_be_positions(self, ids: Tensor) -> bool:
+        """Tell whether the shape of `ids`, whose origin is not known, leaves out the examples."""
+        examples, lengths = self.sketch
+        if examples == 1 or examples in ids.shape or self.routes.moved.get(ids):
+            return False
+        return all(size % examples or size in lengths for size in ids.shape)
 
     def tap(self, output: Tensor, use: Use, *saved: Tensor) -> Tensor:
         """Record `use`, and return `output` with a tap on it. `saved` share its leading axes."""
-        use.shared = use.shared or self._all_shared
+        use.shared = self._all_shared
+        if self._from_arguments is not None and not self._from_arguments.holds_any(self._operands):
+            self._constant.add((use.operation, use.names))
+        use.may_be_crowded |= use.shared or (use.operation, use.names) in self._constant
         use.size = output.numel() + sum(tensor.numel() for tensor in saved)
         use.checkpointed = torch_compat.saved_tensors_are_hooked()
-        if self.routes.by_id and use.row_shape:
-            use.route = self.routes.inherited(output, self._operands)
+        use.route = self.routes.of_use(output, self._operands) if use.row_shape else None
         self._uses.append(use)
         recomputed = self.listener is not None
-        listener = functools.partial(_refuse_recomputed if recomputed else self._on_gradient, use)
-        return Tap.apply(output, self._token, listener, *[t.detach() for t in saved])
+        listener = _refuse_recomputed if recomputed else self._on_gradient
+        return Tap.apply(output, self._token, use, listener, *[t.detach() for t in saved])
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -98,12 +120,10 @@ class Capture(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in METADATA:
             return func(*args, **kwargs)
-        operands = _operands(args, kwargs)[: READS.get(func)]
-        if self._born is not None:
-            self._adopt_constants(operands, self._born)
         if (check := self._guard.checks.get(func)) and not self._standardises_a_weight(func, args):
             check(*args, **kwargs)
-        if operands and self.origins.by_id.keys().isdisjoint(map(id, operands)):
+        operands = _operands(args, kwargs)[: READS.get(func)]
+        if operands and not self.origins.table.holds_any(operands):
             result, shared = func(*args, **kwargs), False
         else:
             origins = [self.origins.of(operand) for operand in operands]
@@ -116,18 +136,12 @@ class Capture(TorchFunctionMode):
                 self._share(func, args[0] if func is _SET_ITEM else result, operands)
         if func == _GET_DATA:
             self._guard.watch_alias(args[0], result)
-        if not shared and (self.routes.by_id or func in INDEXING):
-            self._follow_routes(func, result, operands, args, kwargs)
-        if self._born is not None:
-            self._born.update(map(id, tensors_in(result)))
+        if not shared or func is Tensor.tolist:  # an argument of lengths may pass for shared
+            self.routes.follow(func, result, operands, args, kwargs)
+        if self._from_arguments is not None and self._from_arguments.holds_any(operands):
+            for tensor in tensors_in(args[0] if func is _SET_ITEM else result):
+                self._from_arguments.put(tensor, True)
         return result
-
-    def _adopt_constants(self, operands: list[Tensor], born: set[int]) -> None:
-        """Take tensors that are older than the forward, such as a cached index, as shared."""
-        for tensor in operands:
-            known = id(tensor) in born or id(tensor) in self.origins.by_id
-            if not (known or tensor.requires_grad or tensor.shape[:1] == (self.examples,)):
-                self.origins.add(tensor)
 
     def _standardises_a_weight(self, func: Any, args: Sequence[Any]) -> bool:
         return func is F.batch_norm and args[1] is None and self.origins.of(args[0]) is not None
@@ -135,6 +149,8 @@ class Capture(TorchFunctionMode):
     def _run_on_traced(
         self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], shared: bool
     ) -> Any:
+        if func is Tensor.register_hook and args[0].grad_fn and not _is_fsdps(args[-1]):
+            self.origins.add(args[0])  # tracing it would take its gradient around the hook
         sources = self.origins.joint_sources(operands) if shared else ()
         self.derivable, self._all_shared, self._operands = bool(sources), shared, operands
         try:
@@ -180,15 +196,6 @@ class Capture(TorchFunctionMode):
             if not unseen and self.origins.of(tensor) is None:
                 self.origins.add(tensor)
 
-    def _follow_routes(
-        self, func: Any, result: Any, operands: list[Tensor], args: Any, kwargs: dict[str, Any]
-    ) -> None:
-        # Picking from a parameter, or writing one, moves no example's rows.
-        if any(t.requires_grad and self.origins.of(t) is None for t in operands) or any(
-            map(self.routes.of, operands)
-        ):
-            self.routes.follow(func, result, operands, args, kwargs)
-
     def _on_gradient(self, use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
         if self.listener is None:
             raise UnsupportedModelError(
@@ -197,6 +204,10 @@ class Capture(TorchFunctionMode):
             )
         with torch_compat.unwatched():
             return self.listener(use, gradient, saved)
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.")
 
 
 def _refuse_recomputed(use: Use, *_: Any) -> bool:

@@ -9,18 +9,15 @@ from fsdp_dp.clipping.parameters import Parameters
 from fsdp_dp.clipping.probe import live_rows, mixed
 from fsdp_dp.clipping.rows import Listed, Rows
 from fsdp_dp.clipping.use import Use
-from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import full_precision_products
 
 
 class Collector:
     """Listens to the taps, for the parameters with these `names`."""
 
-    def __init__(
-        self, uses: Sequence[Use], names: Iterable[str], parameters: Parameters, examples: int
-    ) -> None:
+    def __init__(self, names: Iterable[str], parameters: Parameters, examples: int) -> None:
         self.gradients: dict[str, ParameterGradients] = {}
-        self._uses, self._names = set(uses), set(names)
+        self._names = set(names)
         self._parameters = parameters
         self._examples = examples
 
@@ -33,11 +30,6 @@ class Collector:
         return use.flows
 
     def concerns(self, use: Use, gradient: Tensor) -> bool:
-        if use not in self._uses:
-            raise UnsupportedModelError(
-                f"the {use} gets a gradient but did not run in this forward; keep no tensor from "
-                "one forward for the next"
-            )
         return bool(self._examples and gradient.numel()) and not self._names.isdisjoint(use.names)
 
     def add(self, use: Use, rows: Rows | Listed, gradient: Tensor, saved: Sequence[Tensor]) -> None:

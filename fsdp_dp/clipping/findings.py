@@ -29,7 +29,7 @@ _Solution = dict[Hashable, list[_Verdict]]
 def signature(use: Use, examples: int) -> Hashable:
     """Return what identifies a use from step to step. Experts differ only in their names."""
     if use.route is None:
-        return use.operation, use.names, len(use.row_shape)
+        return use.operation, use.names, len(use.row_shape), use.shared
     length, size = use.route.length, use.input_sizes[0]
     density = None if length == examples else Fraction(length, max(size, 1))
     return use.operation, density, use.broadcast_axes is None or 0 in use.broadcast_axes
@@ -47,6 +47,7 @@ class Findings:
 
     def __init__(self) -> None:
         self._solutions: dict[Hashable, list[_Solution]] = {}
+        self._irregular: set[Hashable] = set()  # signatures that once had no regular layout
 
     def recall(self, outputs: Hashable, uses: Sequence[Use], examples: int) -> bool:
         """Give each use its layout and return True, if they are known."""
@@ -78,8 +79,15 @@ class Findings:
         for solutions in self._solutions.values():
             solutions.clear()
 
-    def remember(self, outputs: Hashable, layouts: Layouts, examples: int) -> None:
-        kinds, solution = _by_signature(list(layouts), examples), {}
+    def remember(
+        self, outputs: Hashable, uses: Sequence[Use], layouts: Layouts | None, examples: int
+    ) -> None:
+        """Keep what a probe found, if it is beyond doubt and cannot have fitted by chance."""
+        unrouted = [(signature(use, examples), use) for use in uses if use.route is None]
+        self._irregular.update(k for k, u in unrouted if u.general or isinstance(u.rows, Listed))
+        if layouts is None or any(u.rows and k in self._irregular for k, u in unrouted):
+            return
+        kinds, solution = _by_signature(uses, examples), {}
         for kind, uses in kinds.items():
             verdicts = [
                 _Verdict(layouts[use], use.general, _densities(use, layouts[use], examples))

@@ -3,7 +3,7 @@
 It needs no rule and no layout, as the other examples' output gradients are zero.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ from fsdp_dp.precision.dtypes import full_precision_products, wide
 
 def general_gradients(
     graph: Graph,
-    uses: Sequence[Use],
     names: Collection[str],
     sweeps: int,
     parameters: Parameters,
@@ -46,7 +45,7 @@ def general_gradients(
     }
 
     def sweep(source: Graph, example: int) -> None:
-        collector = Collector(uses, names, parameters, min(examples, 1))
+        collector = Collector(names, parameters, min(examples, 1))
 
         def listen(use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
             if collector.concerns(use, gradient) and not use.defers:

@@ -9,8 +9,10 @@ from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
 from fsdp_dp.clipping.anchor import call_of, walk
-from fsdp_dp.clipping.capture import Capture, Listener
+from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.parameters import Parameters, still_sharded
+from fsdp_dp.clipping.tap import Listener
+from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.lockstep import Chain
 
@@ -33,7 +35,10 @@ class Graph:
         self._outputs = [outputs for outputs, _, _ in branches]
         self.leaks: dict[str, GradientEdge] = {}  # See Note [Vocabulary].
         self._other_leaves: list[GradientEdge] = []  # the taps' token, and inputs with a gradient
-        for node in walk(root.node for root in self._roots()):
+        nodes = list(walk(edge.node for outputs in self._outputs for edge in outputs))
+        self.reached = {use for node in nodes if isinstance(use := getattr(node, "use", None), Use)}
+        ties = (root.node for chain in self.chains for root in chain.roots)
+        for node in [*nodes, *walk(ties, set(nodes))]:
             if (leaf := getattr(node, "variable", None)) is not None:
                 if (name := parameters.name_of(leaf)) is None:
                     self._other_leaves.append(GradientEdge(node, 0))
@@ -80,7 +85,11 @@ class Graph:
         if last:
             self.gradients, self._outputs = [], []
         origins = self._capture.origins
-        with self._capture.listening(listener, captured):
+
+        def listen(use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
+            return use not in self.reached or listener(use, gradient, saved)
+
+        with self._capture.listening(listen, captured):
             if last and not self.leaks:
                 torch.autograd.backward(roots, seeds)
                 return {}

@@ -1,12 +1,20 @@
 """Finds the examples in a call of the model, and lets a model run on none."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fsdp_dp.errors import UnsupportedModelError
-from fsdp_dp.trees import map_tensors, tensors_in
+from fsdp_dp.trees import children, map_tensors, tensors_in
+
+
+class Sketch(NamedTuple):
+    """What the arguments' shapes suggest, until the output settles the number of examples."""
+
+    examples: int = 1
+    lengths: frozenset[int] = frozenset()  # of their other axes
 
 
 class Inputs:
@@ -18,11 +26,13 @@ class Inputs:
         self.empty = bool(shapes) and shapes[0][0] == 0 and not _are_empty_bags(shapes)
         likeliest = [shape for shape in shapes if len(shape) > 1 and shape[0] != 1] or shapes
         self._likeliest = likeliest[0] if likeliest and not self.empty else torch.Size([1])
-        self.likely_examples = max(self._likeliest[0], 1)  # until the output settles it
+        lengths = frozenset(size for shape in shapes for size in shape[1:])
+        self.sketch = Sketch(max(self._likeliest[0], 1), lengths)
+        self.has_numbers = _holds_numbers(arguments)  # such as a list of lengths
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Tell whether an argument is taken to be the same for all examples."""
-        examples = self.likely_examples
+        examples = self.sketch.examples
         if tensor.dim() == 0:
             return True
         if tensor.is_floating_point():
@@ -49,8 +59,11 @@ class Inputs:
         return shapes[0][0], tuple(shape.numel() for shape in shapes)
 
 
-def with_examples(arguments: Any, donors: Tensor | None) -> Any:
-    """Return a copy of the arguments in which example i is replaced by example `donors[i]`."""
+def with_examples(arguments: Any, donors: Tensor | None, exaggerate: bool = False) -> Any:
+    """Return a copy of the arguments in which example i is replaced by example `donors[i]`.
+
+    With `exaggerate`, the replacements' measurements are scaled and shifted far off.
+    """
     several = len(list(tensors_in(arguments))) > 1
     copies: dict[int, Tensor] = {}  # attention tells self- from cross-attention by identity
 
@@ -58,8 +71,11 @@ def with_examples(arguments: Any, donors: Tensor | None) -> Any:
         if id(tensor) not in copies:
             copy = tensor.clone()
             if donors is not None and tensor.shape[:1] == donors.shape:
-                shared = several and _is_pattern(tensor)
-                copy = copy if shared else copy.copy_(tensor[donors.to(tensor.device)])
+                if not (several and _is_pattern(tensor)):
+                    copy.copy_(tensor[donors.to(tensor.device)])
+                if exaggerate and _holds_measurements(tensor):
+                    replaced = (donors != torch.arange(len(donors), device="cpu")).to(tensor.device)
+                    copy[replaced] = 8 * copy[replaced] + 8 * copy[replaced].abs().mean()
             copies[id(tensor)] = copy
         return copies[id(tensor)]
 
@@ -82,6 +98,19 @@ def with_placeholder(arguments: Any) -> Any:
 def without_placeholder(output: Any) -> Any:
     """Return the output for an empty batch, given that for its placeholder."""
     return map_tensors(lambda tensor: tensor[:0] if tensor.dim() else tensor, output)
+
+
+def _holds_numbers(tree: Any) -> bool:
+    if isinstance(tree, list) and tree and isinstance(tree[0], int):
+        return True
+    return isinstance(tree, np.ndarray) or any(map(_holds_numbers, (children(tree) or {}).values()))
+
+
+def _holds_measurements(tensor: Tensor) -> bool:
+    """Tell whether `tensor` holds floats that are not a mask's, or whole numbers in disguise."""
+    if not tensor.is_floating_point():
+        return False
+    return bool((tensor.frac().abs() > 0).any() or (tensor.dim() > 2 and tensor.max() > 1))
 
 
 def _are_empty_bags(shapes: list[torch.Size]) -> bool:

@@ -5,72 +5,126 @@ some examples by copies of others, and compares the outputs of those that stayed
 """
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from fsdp_dp import torch_compat
+from fsdp_dp.clipping.operations import METADATA, named
+from fsdp_dp.clipping.places import calls_of, place_of_change
 from fsdp_dp.clipping.probe import kept_examples
 from fsdp_dp.clipping.replay import Recording, WithoutDropout
-from fsdp_dp.clipping.rows import possible_rows
 from fsdp_dp.errors import UnsupportedModelError
-from fsdp_dp.parallel.ranks import Ranks
-from fsdp_dp.precision.dtypes import HALF, wide
-from fsdp_dp.trees import tensors_in
+from fsdp_dp.parallel.layout import Layout
+from fsdp_dp.precision.dtypes import wide
 
-# Takes the donors, and returns the outputs that the loss used.
-Run = Callable[[Tensor | None], list[Tensor]]
+# Takes the donors and whether to exaggerate them, and returns the outputs that the loss used.
+Run = Callable[[Tensor | None, bool], list[Tensor]]
 
-
-def tolerance(dtypes: set[torch.dtype | None], routed: bool) -> float:
-    """Return the relative change of an output that is put down to rounding.
-
-    Other examples may make torch choose other kernels, and rounding may then tip a router.
-    """
-    if not dtypes.isdisjoint(HALF):
-        return 5e-2
-    if torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return 1e-2
-    return 1e-3 if routed else 1e-4
+# How these round depends on the other rows, or on chance.
+_UNSTEADY = {torch_compat.GROUPED_MM, *named("index_add index_add_ scatter_add scatter_add_")}
 
 
-def refuse_mixing(
-    model: nn.Module,
-    recording: Recording,
-    run: Run,
-    examples: int,
-    rounds: int,
-    allowed: float,
-    ranks: Ranks,
-) -> None:
-    """Raise on all shards if, on any, a kept example's output moves by more than is `allowed`."""
-    with torch.no_grad(), WithoutDropout():
-        reference, random = run(None), recording.ended_at
-        worst, culprit = 0.0, torch.ones(examples, dtype=torch.bool, device="cpu")
-        for kept in kept_examples(examples, rounds):
-            changed = run(_donors(kept))
+class _Trial(NamedTuple):
+    excess: float  # the largest change over what is allowed
+    allowed: float
+    kept: Tensor
+    exaggerate: bool
+
+
+class MixingCheck:
+    """The check of one call of the model, in `half` precision or not."""
+
+    def __init__(self, recording: Recording, run: Run, examples: int, half: bool) -> None:
+        self._recording, self._run, self._examples = recording, run, examples
+        # The relative changes that are put down to rounding. Other examples may make a model
+        # choose other kernels, and rounding may then tip a router.
+        self._same_kernels = 2e-3 if half else 1e-5
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self._other_kernels = 5e-2 if half else 1e-2 if tf32 else 1e-3
+
+    def run(self, model: nn.Module, layout: Layout, rounds: int) -> None:
+        """Raise on all shards if, on any, the output of an example that is kept moves."""
+        with torch.no_grad(), _zeros_lifted(layout):
+            reference, worst = self._worst_trial(rounds)
+            if not layout.ranks.most_among_shards(worst.excess > 1)[0]:
+                return
+            with WithoutDropout():
+                with calls_of(model, self._examples) as before:
+                    unsteady = _largest_change(reference, self._run(None, False), worst.kept)
+                with calls_of(model, self._examples) as after:
+                    self._run(_donors(worst.kept), worst.exaggerate)
+        found = worst.excess > max(1, 10 * unsteady / worst.allowed)
+        if layout.ranks.most_among_shards(found)[0]:
+            place = "the model, on another rank,"
+            place = place_of_change(before, after, worst.kept, worst.allowed) if found else place
+            raise UnsupportedModelError(
+                f"{place} mixes examples: replacing some changed the outputs of the others, so "
+                "none has a gradient of its own. Look for statistics, a mean, a softmax, "
+                "negatives, padding or an expert's capacity that span the batch, and compute them "
+                "for each example alone. Give an argument that all examples share a first "
+                "dimension of 1"
+            )
+
+    def _worst_trial(self, rounds: int) -> tuple[list[Tensor], _Trial]:
+        with _Kernels() as usual:
+            reference, random = self._run(None, False), self._recording.ended_at
+        halves = kept_examples(self._examples, rounds)
+        worst = _Trial(0.0, 1.0, halves[0], False)
+        # Examples that are alike hardly move a statistic, so the last round's are made unlike.
+        for kept, exaggerate in [*((kept, False) for kept in halves), (halves[0], True)]:
+            with _Kernels() as kernels:
+                changed = self._run(_donors(kept), exaggerate)
             # Other draws would explain a change as well as mixing would.
-            if kept.any() and recording.ended_at.equals(random):
-                change = _largest_change(reference, changed, kept)
-                worst, culprit = (change, kept) if change > worst else (worst, culprit)
-        if not ranks.most_among_shards(worst > allowed)[0]:
-            return
-        with _calls_of(model, examples) as before:
-            unsteady = _largest_change(reference, run(None), culprit)
-        with _calls_of(model, examples) as after:
-            run(_donors(culprit))
-    found = worst > max(allowed, 10 * unsteady)
-    if ranks.most_among_shards(found)[0]:
-        place = _place(before, after, culprit, allowed) if found else "the model, on another rank,"
-        raise UnsupportedModelError(
-            f"{place} mixes examples: replacing some changed the outputs of the others, so none "
-            "has a gradient of its own. Look for statistics, a mean, a softmax, negatives, padding "
-            "or an expert's capacity that span the batch, and compute them for each example alone. "
-            "Give an argument that all examples share a first dimension of 1"
-        )
+            if kept.any() and self._recording.ended_at.equals(random):
+                same = usual.steady and kernels.shapes == usual.shapes
+                allowed = self._same_kernels if same else self._other_kernels
+                excess = _largest_change(reference, changed, kept) / allowed
+                worst = (
+                    _Trial(excess, allowed, kept, exaggerate) if excess > worst.excess else worst
+                )
+        return reference, worst
+
+
+class _Kernels(WithoutDropout):
+    """Notes the operations that give floats, with their operands' shapes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: list[tuple[Any, ...]] = []
+        self.steady = True
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        self.steady &= func not in _UNSTEADY
+        if func not in METADATA and isinstance(result, Tensor) and result.is_floating_point():
+            operands = (*args, *(kwargs or {}).values())
+            self.shapes.append((func, *(t.shape for t in operands if isinstance(t, Tensor))))
+        return result
+
+
+@contextlib.contextmanager
+def _zeros_lifted(layout: Layout) -> Iterator[None]:
+    """Fill the trainable parameters that are all zero, as they hide paths until they have moved."""
+    layout.reshard()
+    stored = (piece.parameter for piece in layout.slices if piece.parameter.requires_grad)
+    local = ((p.to_local() if isinstance(p, DTensor) else p).data for p in stored)
+    zeros = [values for values in local if values.numel() and not values.any()]
+    try:
+        for values in zeros:
+            reach = (values[0].numel() if values.dim() > 1 else 16) ** -0.5
+            values.uniform_(-reach, reach, generator=torch.Generator(values.device).manual_seed(0))
+        yield
+    finally:
+        layout.reshard()
+        for values in zeros:
+            values.zero_()
+        torch.clear_autocast_cache()
 
 
 def _donors(kept: Tensor) -> Tensor | None:
@@ -95,67 +149,3 @@ def _largest_change(reference: list[Tensor], changed: list[Tensor], kept: Tensor
                 change = (new - old)[sound].norm() / old[sound].norm().clamp(min=1e-20)
                 largest = max(largest, float(change.nan_to_num(torch.inf)))
     return largest
-
-
-@dataclass
-class _ModuleCall:
-    label: tuple[str, int]  # the module, and how often it was called before
-    taken: list[Tensor] = field(default_factory=list)
-    given: list[Tensor] = field(default_factory=list)
-    inner: list["_ModuleCall"] = field(default_factory=list)
-
-
-@contextlib.contextmanager
-def _calls_of(model: nn.Module, examples: int) -> Iterator[_ModuleCall]:
-    """Record the tree of module calls, with fingerprints of their inputs and outputs."""
-    names = {m: f"{n} ({type(m).__name__})" for n, m in model.named_modules() if n}
-    stack, counts = [_ModuleCall(("the model's forward", 0))], Counter[nn.Module]()
-
-    def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        call = _ModuleCall((names[module], counts[module]), _fingerprints((args, kwargs), examples))
-        counts[module] += 1
-        stack[-1].inner.append(call)
-        stack.append(call)
-
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        stack.pop().given = _fingerprints(output, examples)
-
-    with contextlib.ExitStack() as hooks:
-        for module in names:
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(leave))
-        yield stack[0]
-
-
-def _fingerprints(tree: Any, examples: int) -> list[Tensor]:
-    """Return (B, 2) for each way in which the first float tensor may hold the examples."""
-    tensor = next((t for t in tensors_in(tree) if t.is_floating_point()), None)
-    if tensor is None or examples < 2 or tensor.layout != torch.strided:
-        return []
-    found = []
-    for rows in possible_rows(tensor.shape[:2], examples):
-        values = rows.by_example(tensor, examples).flatten(1).double()
-        weights = torch.arange(values.shape[1], device=values.device).double().cos()
-        found.append(torch.stack([values @ weights, values.norm(dim=1)], 1).cpu())
-    return found
-
-
-def _place(before: _ModuleCall, after: _ModuleCall, kept: Tensor, allowed: float) -> str:
-    """Name the innermost module that takes the kept examples unchanged and gives them changed."""
-
-    def changed(old: list[Tensor], new: list[Tensor]) -> bool:
-        moved = [
-            bool(((a - b).abs() > allowed / 10 * a[:, 1:])[kept].any())
-            for a, b in zip(old, new, strict=False)
-        ]
-        return bool(moved) and all(moved)
-
-    others = {call.label: call for call in after.inner}
-    for call in before.inner:
-        other = others.get(call.label)
-        if other is not None and changed(call.taken, other.taken):
-            return f"{before.label[0]}, before it calls {call.label[0]},"
-        if other is not None and changed(call.given, other.given):
-            return _place(call, other, kept, allowed)
-    return before.label[0]

@@ -36,5 +36,8 @@ READS = {
     **dict.fromkeys(named("new_ones new_zeros new_full ones_like zeros_like full_like"), 0),
 }
 
-# They take no tensor, yet Python or a kernel may fill their result with anything.
-FILLED_UNSEEN = named("tensor as_tensor asarray empty empty_strided")
+# They take no tensor, yet Python, a kernel or chance may fill their result with anything.
+FILLED_UNSEEN = named("tensor as_tensor asarray empty empty_strided randperm randint")
+
+# They show Python a tensor's values.
+TO_PYTHON = named("item tolist numpy __array__ __bool__ __int__ __index__ __float__")

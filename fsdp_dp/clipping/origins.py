@@ -2,7 +2,6 @@
 
 import copy
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, Parts, Target, formed, matrix
+from fsdp_dp.clipping.tables import ByIdentity
 from fsdp_dp.precision.dtypes import wide
 
 
@@ -59,19 +59,19 @@ UNTRACED = Origin()
 
 
 class Origins:
-    """A table from shared tensors, by identity, to their origins. It keeps none of them alive."""
+    """A table from shared tensors, by identity, to their origins."""
 
     def __init__(self) -> None:
-        self.by_id: dict[int, tuple[Origin, Any]] = {}
+        self.table = ByIdentity[Origin]()
         self.gradients_expected = False  # whether autograd may now reach a parameter
 
     def of(self, tensor: Any) -> Origin | None:
         """Return `tensor`'s origin, or None if it may hold something of the examples."""
-        entry = self.by_id.get(id(tensor))
+        origin = self.table.get(tensor)
         # A write in place may have brought in anything.
-        if entry is None or entry[0].version not in (None, torch_compat.version(tensor)):
+        if origin is None or origin.version not in (None, torch_compat.version(tensor)):
             return None
-        return entry[0] if tensor.requires_grad else UNTRACED
+        return origin if tensor.requires_grad else UNTRACED
 
     def trace(self, tensor: Any) -> "Trace | None":
         """Return the way from `tensor` to the trainable parameters that it is a function of."""
@@ -86,9 +86,8 @@ class Origins:
         *,
         lasting: bool = False,
     ) -> None:
-        key, table = id(tensor), self.by_id
-        origin = Origin(sources, place, None if lasting else torch_compat.version(tensor))
-        table[key] = (origin, weakref.ref(tensor, lambda _: table.pop(key, None)))
+        version = None if lasting else torch_compat.version(tensor)
+        self.table.put(tensor, Origin(sources, place, version))
 
     def add_source(
         self,
@@ -110,7 +109,7 @@ class Origins:
         sources: dict[Source, None] = {}
         for operand in operands:
             if operand.requires_grad:
-                own = self.by_id[id(operand)][0].sources
+                own = (self.table.get(operand) or UNTRACED).sources
                 if not own:
                     return ()
                 sources.update(dict.fromkeys(own))

@@ -69,7 +69,7 @@ class Parameters:
                 hook = functools.partial(_refuse_stray_gradient, self._origins, name)
                 self._hooks.append(parameter.register_hook(unserializable_hook(hook)))
                 self._hooked[id(parameter)] = (name, parameter)
-            elif id(parameter) not in self._origins.by_id:
+            elif self._origins.table.get(parameter) is None:
                 self._origins.add(parameter, lasting=True)
         return current
 

@@ -103,7 +103,7 @@ class Probe:
         if ranks.most_among_shards(bool(crowded) and any(use.defers for use in self._uses))[0]:
             reached = self._reached_in_earnest(reached)
         for use in reversed(crowded):  # the last lies nearest to the cause
-            if use in reached and not use.shared:
+            if use in reached and not use.may_be_crowded:
                 raise mixed(use, self._examples)
             use.general = use in reached
         return layouts if self._certain else None
@@ -182,6 +182,9 @@ class Probe:
         self._certain &= use.unchecked or len(left) <= 1
         if usable := [rows for rows in left if axes is None or rows.axis in axes]:
             use.rows = layouts[use] = usable[0]
+            # A table whose rows the examples pick can look like a layout, by chance.
+            one_each = use.row_shape[usable[0].axis or 0] == self._examples
+            self._certain &= not use.shared or one_each or bool(seen.all())
             return True
         if use.defers or use.unchecked:
             return True

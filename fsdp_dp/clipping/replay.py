@@ -68,11 +68,11 @@ class Recording:
         """Whether the arguments still hold what they held at the call."""
         return self._versions == [torch_compat.version(t) for t in tensors_in(self.arguments)]
 
-    def replay(self, model: nn.Module, donors: Tensor | None) -> None:
+    def replay(self, model: nn.Module, donors: Tensor | None, exaggerate: bool) -> None:
         """Call `model` with the same random numbers, and example `donors[i]` in place of i."""
         with self._undone(model), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real call has given them
-            args, kwargs = with_examples(self.arguments, donors)
+            args, kwargs = with_examples(self.arguments, donors, exaggerate)
             self._random.restore()
             autocast = torch.autocast(self._device.type, self.autocast, self.autocast is not None)
             with autocast, torch_compat.checkpoints_not_reentrant():

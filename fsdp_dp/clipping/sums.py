@@ -84,7 +84,7 @@ class ClippedSum:
 
     def _collector(self) -> Collector:
         names = (name for name in self._trainable if name not in self._general)
-        collector = Collector(self._uses, names, self._parameters, self._graph.examples)
+        collector = Collector(names, self._parameters, self._graph.examples)
         collector.gradients.update(self._general)
         return collector
 

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_dp.clipping.use import Use
+
 # Takes the gradient and the saved tensors, and tells whether the gradient flows on.
-_Listener = Callable[[Tensor, tuple[Tensor, ...]], bool]
+Listener = Callable[[Use, Tensor, tuple[Tensor, ...]], bool]
 
 
 class Tap(torch.autograd.Function):
@@ -15,15 +17,15 @@ class Tap(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tensor: Tensor, token: Tensor, listener: _Listener, *saved: Tensor
+        ctx: Any, tensor: Tensor, token: Tensor, use: Use, listener: Listener, *saved: Tensor
     ) -> Any:
-        ctx.listener = listener
-        ctx.unused = (None,) * (2 + len(saved))
+        ctx.use, ctx.listener = use, listener
+        ctx.unused = (None,) * (3 + len(saved))
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tensor.detach()  # `tensor` itself would become a view that forbids in-place writes
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        flows = gradient is not None and ctx.listener(gradient, ctx.saved_tensors)
+        flows = gradient is not None and ctx.listener(ctx.use, gradient, ctx.saved_tensors)
         return gradient if flows else None, *ctx.unused

@@ -33,7 +33,7 @@ class Tape:
         self._guard, self._origins = StateGuard(model), Origins()
         self.parameters = Parameters(model, self._origins)
         self.capture = Capture(self._origins, self._guard)
-        self._blocks = Blocks(model, layout, self._origins, self._after_gather)
+        self.blocks = Blocks(model, layout, self._origins, self._after_gather)
         self._device = layout.ranks.device
         attributes = (value for module in model.modules() for value in vars(module).values())
         self._generators = [value for value in attributes if isinstance(value, torch.Generator)]
@@ -54,16 +54,18 @@ class Tape:
     def detach(self) -> None:
         """Leave the model as it was."""
         self.parameters.release()
-        self._blocks.detach()
+        self.blocks.detach()
         for hook in self._hooks:
             hook.remove()
 
-    def replay(self, call: Call, donors: Tensor | None) -> tuple[list[Tensor], Chain]:
+    def replay(
+        self, call: Call, donors: Tensor | None, exaggerate: bool = False
+    ) -> tuple[list[Tensor], Chain]:
         """Run `call` again with no capture, and return the outputs that its loss used."""
         replayed: list[Any] = []
         self._replayed = replayed
         try:
-            call.recording.replay(self.model, donors)
+            call.recording.replay(self.model, donors, exaggerate)
         finally:
             self._replayed = None
         outputs, chain = replayed
@@ -81,12 +83,12 @@ class Tape:
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._replayed is None:
             for buffer in self._guard.before_forward():
-                if id(buffer) not in self._origins.by_id:
+                if self._origins.table.get(buffer) is None:
                     self._origins.add(buffer, lasting=True)
         self._after_gather(model)
         self._inputs = inputs = Inputs((args, kwargs))
         arguments = with_placeholder((args, kwargs)) if inputs.empty else None
-        self._blocks.begin(replaying=self._replayed is not None)
+        self.blocks.begin(replaying=self._replayed is not None)
         if self._replayed is None and (torch.is_grad_enabled() or model.training):
             self.capture.begin(inputs, first_steps=self.backward.schedule.covers(self.steps))
             self._forward.enter_context(self.capture.active())
@@ -100,7 +102,7 @@ class Tape:
         self._finished, self._inputs = self._inputs, None
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
-        inputs, recording, chain = self._finished, self._recording, self._blocks.end()
+        inputs, recording, chain = self._finished, self._recording, self.blocks.end()
         self._finished = self._recording = None
         assert inputs is not None
         if self._replayed is not None:
@@ -114,7 +116,7 @@ class Tape:
             for use in uses:
                 use.input_sizes = sizes
             self._calls += 1
-            call = Call(self._calls, examples, uses, doubts, recording, chain)
+            call = Call(self._calls, examples, inputs.sketch, uses, doubts, recording, chain)
             output = self.anchors.attach(output, call)
         return without_placeholder(output) if inputs.empty else output
 

@@ -24,10 +24,11 @@ class Use:
     defers: bool = False
     # Whether the tensor that was broadcast is a parameter itself, or a view of one.
     direct: bool = False
-    # Whether several examples may reach one row without mixing, as when the output is shared.
-    shared: bool = False
+    # Whether several examples may reach one row without mixing.
+    may_be_crowded: bool = False
 
     # Set by the capture.
+    shared: bool = False  # its output is; See Note [Vocabulary]
     route: Route | None = None  # of the output's first axis
     size: int = 0  # the elements of the output and of the saved tensors
     checkpointed: bool = False

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -189,3 +190,11 @@ def test_freezing_and_unfreezing_between_steps(pool, strategy):
             parameter.requires_grad_(word not in name)
         gradients = reference.example_gradients(model, classify, x, y)
         reference.assert_matches(update, reference.clipped_sum(gradients, 1.0), 1e-5)
+
+
+def test_positions_from_numpy_stay_fast():
+    def forward(m, x):
+        return x + m.places(torch.from_numpy(np.arange(x.shape[1])).to(x.device))
+
+    x, y = batch(3)
+    assert_exact(Composed(forward, places=nn.Embedding(N, N)), x, y, general=False)

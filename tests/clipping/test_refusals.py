@@ -10,7 +10,7 @@ from fsdp_dp import UnsupportedModelError
 from tests.support import models, reference
 from tests.support.models import Composed
 from tests.support.pool import device
-from tests.support.training import classify, privatise, weights, wrap
+from tests.support.training import classify, private_sums, privatise, weights, wrap
 
 N = 4
 
@@ -126,14 +126,19 @@ def test_input_ids_shared_with_the_other_examples():
     refuse_and_keep_weights(model, "mixes examples", lambda m, x, y, c: classify(m, y, y, c))
 
 
-def test_mixing_that_starts_behind_a_zero_gate():
-    model = composed(lambda m, x: (h := m.a(x)) + m.w * h.mean(0).expand_as(h))
+def test_mixing_behind_a_gate_that_starts_at_zero():
+    model = composed(lambda m, x: (h := m.a(x)) + m.w * h.mean(0))
     nn.init.zeros_(model.w)
-    model, optimizer, criterion, _ = privatise(wrap(model, "single"))
-    classify(model, *batch(), criterion).backward()
-    optimizer.step()
+    refuse_and_keep_weights(model, "mixes examples")
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("scale", [torch.std, torch.max], ids=["std", "max"])
+def test_a_statistic_that_similar_examples_hardly_move(scale, bf16):
+    torch.manual_seed(0)
+    model = Composed(lambda m, x: m.a(x / scale(x)), a=nn.Linear(3072, N))
     with pytest.raises(UnsupportedModelError, match="mixes examples"):
-        classify(model, *batch(), criterion).backward()
+        private_sums(model, torch.rand(64, 3072), torch.randint(N, (64,)), 1.0, bf16=bf16)
 
 
 def test_a_new_branch_is_probed():

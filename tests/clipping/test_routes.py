@@ -19,8 +19,13 @@ from tests.support.zoo import N
         "experts_in_a_list",
         "experts_on_sorted_time_major_rows",
         "packed_lstm",
+        "sorted_and_put_back_one_by_one",
+        "unpadded_rows_split_by_their_counts",
+        "a_computed_table",
+        "a_head_picked_in_python",
     ],
 )
+@pytest.mark.filterwarnings("ignore:No fast rule")
 def test_rows_that_stay_in_place_at_first(case):
     plain = zoo.build(case)
     model = wrap(zoo.build(case), "single")
@@ -30,6 +35,7 @@ def test_rows_that_stay_in_place_at_first(case):
     still = x.clone()
     still[..., 0] = 9  # every row is kept, and every sort ties
     still[..., 1] = -9
+    still[:, 0, 2] = (2 * torch.arange(N) + 0.5) / 3  # each picks from its own rows of a table
     x[..., 0] = x[..., 0].abs()
     x[-1, :, 0] = -1  # thirty rows are left, which six examples would divide
     for batch in (still, still, still, x, x.flip(0)):

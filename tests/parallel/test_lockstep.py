@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_dp import UnsupportedModelError
 from tests.support import reference
 from tests.support.models import Composed, shaken
-from tests.support.pool import device
+from tests.support.pool import RankFailed, device
 from tests.support.training import classify, privatise, whole, wrap
 
 # For each step, the expert of each example. Ranks 0 and 1 take every other example.
@@ -95,3 +95,67 @@ def calls_differ():
 
 def test_ranks_whose_losses_use_different_calls_are_refused(pool):
     pool.run(2, calls_differ)
+
+
+def in_order(m, x):
+    def run(x):
+        for number in m.order:
+            x = m.layers[number](x)
+        return x
+
+    return checkpoint(run, x, use_reentrant=False) if m.saving else run(x)
+
+
+def three_layers(saving=False):
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3))
+    return Composed(in_order, layers=layers, order=(), saving=saving)
+
+
+def last_update(orders, saving=False):
+    """Take a step for each pair of orders, in which each rank calls the layers in its own."""
+    model = wrap(three_layers(saving), "fsdp")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    model, optimizer, criterion, _ = privatise(model, optimizer=optimizer)
+    x, y = (t[dist.get_rank() :: 2].to(device()) for t in next(batches()))
+    for pair in orders:
+        model.order = pair[dist.get_rank()]
+        classify(model, x, y, criterion).backward()
+        optimizer.step()
+    return {name: 4 * whole(p.grad) for name, p in model.named_parameters()}
+
+
+ALL = ((0, 1, 2), (0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    "orders",
+    [
+        [ALL, ALL, ((0, 2), (1,))],
+        [ALL, ((2, 1, 0), (2, 1, 0)), ((0, 0, 1), (2, 0))],
+        [ALL, ((0, 1, 2, 1), (0, 1, 2, 2))],
+        [((0, 0), (0, 0)), ((1, 1), (2, 2))],
+        [((0, 2), (0, 2)), ((0, 2, 1), (0, 2))],
+    ],
+)
+def test_ranks_that_take_other_ways_than_at_first(pool, orders):
+    plain, gradients = three_layers(), []
+    for rank, plain.order in enumerate(orders[-1]):
+        share = (tensor[rank::2] for tensor in next(batches()))
+        gradients += reference.example_gradients(plain, classify, *share)
+    update = pool.run(2, last_update, orders)[0]
+    reference.assert_matches(update, reference.clipped_sum(gradients, 1.0), 1e-5)
+
+
+def leaves_the_order_alone():
+    with pytest.raises(UnsupportedModelError, match=r"only some ranks called layers\.1 twice"):
+        last_update([ALL, ((0, 1, 2, 1), (0, 1, 2))])
+
+
+def test_a_rank_that_leaves_the_order_alone_stops_all(pool):
+    pool.run(2, leaves_the_order_alone)
+
+
+def test_a_checkpoint_around_blocks_that_differ_is_refused(pool):
+    with pytest.raises(RankFailed, match="checkpoint each block alone"):
+        pool.run(2, last_update, [((0, 1), (0, 2))], saving=True)

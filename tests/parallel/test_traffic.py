@@ -26,7 +26,7 @@ def test_a_llama_step_sends_the_non_private_volume(pool, policy):
     private = pool.run(2, llama_traffic, contenders.ours, policy)[0]
     assert len(baseline) == 8  # five gathers and three reductions
     assert sorted(private) == sorted(
-        [*baseline, ("allreduce_.default", 24), ("allreduce_.default", 12)]
+        [*baseline, ("allreduce_.default", 36), ("allreduce_.default", 12)]
     )
 
 

@@ -3,6 +3,7 @@
 Their functions have names, so that the models can be sent to other ranks.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -189,7 +190,7 @@ def merged_adapter(m, x):
     return F.linear(x, F.normalize(m.a.weight + m.up @ m.down), 2 * m.a.bias)
 
 
-@case(general=None, w=square)
+@case(general=True, w=square)
 def masked_by_a_global(m, x):
     return F.linear(x, m.w * MASK.to(x))
 
@@ -221,7 +222,7 @@ def standardised_weight_and_a_start_added_to_zeros(m, x):
     return F.conv1d(x, weight) * m.a(x.new_zeros(len(x), 1, N) + m.start)
 
 
-@case(bias=lambda: torch.randn(2 * N), a=linear)
+@case(general=None, bias=lambda: torch.randn(2 * N), a=linear)
 def indexed_by_a_global(m, x):
     return m.a(x) * m.bias[OFFSETS.to(x.device)].view(N, N)
 
@@ -280,6 +281,50 @@ def sorted_by_a_list(m, x):
 def sorted_before_the_first_layer(m, x):
     order = x[:, 0, 0].argsort(stable=True)
     return m.b(m.a(x[order])[order.argsort()].flatten(0, 1)).view_as(x)
+
+
+@case(a=linear)
+def sorted_and_put_back_one_by_one(m, x):
+    order = x[:, 0, 0].argsort(stable=True)
+    h = m.a(x[order])
+    return torch.stack([h[i] for i in order.argsort()])
+
+
+@case(a=linear)
+def unpadded_rows_split_by_their_counts(m, x):
+    kept = x[..., 0] > 0
+    runs = m.a(x[kept]).split(kept.sum(1).tolist())
+    return x * torch.stack([run.sum(0) for run in runs])[:, None]
+
+
+@case(general=None, a=linear)
+def a_computed_table(m, x):
+    table = m.a(torch.arange(2.0 * N * N).to(x).view(-1, N).cos())
+    return x * F.embedding((3 * x[:, 0, 2]).long() % len(table), table)[:, None]
+
+
+@case(general=None, places=lambda: nn.Embedding(N, N), w=square)
+def constants_from_numpy_in_a_checkpoint(m, x):
+    def block(x):
+        ids, mask = (torch.from_numpy(a).to(x.device) for a in (np.arange(N), np.tri(N) > 0))
+        return F.linear(x + m.places(ids), m.w * mask)
+
+    return checkpoint(block, x, use_reentrant=False)
+
+
+@case(general=True, places=lambda: nn.Embedding(N, N), w=square)
+def hooks_on_shared_tensors(m, x):
+    places, weight = m.places(torch.arange(N, device=x.device)), m.w.clone()
+    for tensor in (places, weight):
+        if tensor.requires_grad:
+            tensor.register_hook(lambda gradient: None if gradient is None else gradient / 10)
+    return F.linear(x + places, weight)
+
+
+@case(heads=lambda: nn.ModuleList([linear(), linear()]))
+def a_head_picked_in_python(m, x):
+    both = [head(x) for head in m.heads]
+    return torch.stack([both[pick][i] for i, pick in enumerate((x[:, 0, 0] < 0).tolist())])
 
 
 @case(a=linear, b=linear, norm=lambda: nn.RMSNorm(N, 1e-5), v=vector)

@@ -34,7 +34,7 @@ def elementwise(capture: Recorder, op: Any, *args: Any, **kwargs: Any) -> Any:
     alone = sum(tensor.requires_grad for tensor in tensors) == 1
     if capture.derivable and not (alone and _grows_to_the_batch(capture, tensors, shape)):
         return NotImplemented
-    result = op(*(_spread(capture, operand, shape, alone) for operand in args), **kwargs)
+    result = op(*(_spread(capture, operand, shape) for operand in args), **kwargs)
     return result.to(torch.result_type(*args)) if scalar else result
 
 
@@ -86,16 +86,14 @@ def prelu(capture: Recorder, op: Any, input: Tensor, weight: Tensor) -> Any:
 def _grows_to_the_batch(capture: Recorder, tensors: list[Tensor], shape: torch.Size) -> bool:
     """Tell whether a constant with a row for each example, such as a mask, widens a parameter."""
     own = next(tensor.shape for tensor in tensors if tensor.requires_grad)
-    if capture.examples == 1 or len(shape) < 2 or shape[0] % capture.examples:
+    examples = capture.sketch.examples
+    if examples == 1 or len(shape) < 2 or shape[0] % examples:
         return False
     return len(own) < len(shape) or own[0] == 1
 
 
-def _spread(capture: Recorder, tensor: Any, shape: torch.Size, alone: bool = False) -> Any:
-    """Return `tensor` expanded to `shape` and tapped if it is traced, else as it is.
-
-    `alone` says that no other operand needs a gradient.
-    """
+def _spread(capture: Recorder, tensor: Any, shape: torch.Size) -> Any:
+    """Return `tensor` expanded to `shape` and tapped if it is traced, else as it is."""
     trace = capture.origins.trace(tensor)
     if trace is None or (trace.is_lookup and tensor.shape == shape):
         return tensor
@@ -111,5 +109,4 @@ def _spread(capture: Recorder, tensor: Any, shape: torch.Size, alone: bool = Fal
     # A parameter's last axis holds features, unless it is broadcast along that too.
     row_shape = shape if len(shape) - 1 in axes else shape[:-1]
     use = Use("broadcast", trace.names, row_shape, emit, axes, trace.is_lookup, trace.is_view)
-    use.shared = alone and tensor.shape == shape  # a constant from outside the model, say a mask
     return capture.tap((tensor if trace.is_lookup else tensor.detach()).expand(shape), use)

@@ -14,7 +14,7 @@ from fsdp_dp.precision.dtypes import widen
 
 @rule_for(torch.einsum)
 def einsum(capture: Recorder, op: Any, equation: Any, *operands: Any) -> Any:
-    operands = operands[0] if isinstance(operands[0], list | tuple) else operands
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
         return NotImplemented
     terms = equation.replace(" ", "").replace("->", ",").split(",")
@@ -66,6 +66,6 @@ def _contract(capture: Recorder, op: Any, terms: list[str], operands: Any) -> An
 
     output = output.permute([of_output.index(axis) for axis in outer])
     # The examples may also lie along an axis that the weight has, if that is a repeat of one.
-    use = Use("contraction", trace.names, output.shape[: len(rows)], emit, shared=True)
+    use = Use("contraction", trace.names, output.shape[: len(rows)], emit, may_be_crowded=True)
     output = capture.tap(output, use, input.permute([of_input.index(axis) for axis in inner]))
     return output.permute([outer.index(axis) for axis in of_output])

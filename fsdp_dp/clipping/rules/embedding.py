@@ -100,7 +100,7 @@ def _record(
     ids = ids.to(output.device) if ids.device != output.device else ids
     use = Use("embedding", table.names, ids.shape, emit)
     output = capture.tap(output, use, ids)
-    if use.shared:  # these may be positions that are looked up once, and then broadcast
+    if use.shared or capture.may_be_positions(ids):  # looked up once, and then broadcast
         kept = ids.clone()
         capture.origins.add_source(
             output, table.names, lambda g: emit(g, kept.expand(len(g), *kept.shape)), lookup=True

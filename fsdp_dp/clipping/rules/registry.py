@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from fsdp_dp.clipping.inputs import Sketch
 from fsdp_dp.clipping.origins import Origins
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import autocast_dtype
@@ -22,8 +23,12 @@ RULES: dict[Any, Rule] = {}
 
 class Recorder(Protocol):
     origins: Origins
-    examples: int  # as far as the inputs tell
     derivable: bool  # all operands are shared, and the result could be traced to them
+
+    @property
+    def sketch(self) -> Sketch: ...
+
+    def may_be_positions(self, ids: Tensor) -> bool: ...
 
     def tap(self, output: Tensor, use: Use, *saved: Tensor) -> Tensor: ...
 
