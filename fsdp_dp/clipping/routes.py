@@ -47,7 +47,8 @@ class Routes:
         self.moved = ByIdentity[bool]()  # tensors with no gradient whose rows were picked
         self.examples = 1
         self.python_saw_data = False
-        self._cut = False
+        self._pieces = ByIdentity[bool]()  # cut from the first axis by numbers
+        self._cut = False  # whether such a piece was used
         self._doubts: list[Tensor | bool] = []
 
     def of_use(self, output: Tensor, operands: list[Tensor]) -> Route | None:
@@ -71,6 +72,8 @@ class Routes:
         """Take note of an operation on tensors that may hold something of the examples."""
         if func in TO_PYTHON:
             self.python_saw_data = True
+        if self._pieces.entries and self._pieces.holds_any(operands):
+            self._cut = True
         if self.moved.entries and self.moved.holds_any(operands if func in _JOIN else operands[:1]):
             self._mark_moved(result)
         if func in _MOVING and self._follow_move(func, result, operands, args, kwargs):
@@ -108,7 +111,9 @@ class Routes:
         if move is None:
             plain = func in CUTTING and tensor.is_floating_point() and not self.of(tensor)
             if plain and self._may_hold_examples(tensor):
-                self._cut |= indexing.cuts_first_axis(func, tensor, result, args, kwargs)
+                cut = indexing.cuts_first_axis(func, tensor, result, args, kwargs)
+                for piece in tensors_in(result) if cut else ():
+                    self._pieces.put(piece, True)
             return False
         if self._may_hold_examples(tensor) and move.spares(tensor, self.examples):
             return False

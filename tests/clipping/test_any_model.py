@@ -16,6 +16,7 @@ from tests.support.training import (
     assert_exact,
     classify,
     on_ranks,
+    padded,
     private_sums,
     privatise,
     whole,
@@ -46,10 +47,6 @@ def test_zoo(case, exact):
 def test_zoo_with_one_example_on_one_rank_and_none_on_the_other(case, pool):
     model = partial(zoo.build, case)
     assert_exact(model, *batch(1), run=on_ranks(pool, 2), strategy="fsdp", general=None)
-
-
-def padded(model, x, y, criterion=None):
-    return classify(lambda ids: model(input_ids=ids, attention_mask=ids != 0), x, y, criterion)
 
 
 def translated(model, x, y, criterion=None):

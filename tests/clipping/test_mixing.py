@@ -12,7 +12,7 @@ from fsdp_dp import PrivacyEngine
 from tests.support import models, zoo
 from tests.support.models import Composed
 from tests.support.pool import device
-from tests.support.training import classify, privatise, wrap
+from tests.support.training import classify, padded, privatise, wrap
 from tests.support.zoo import N
 
 
@@ -49,7 +49,7 @@ def test_no_budget_is_spent():
     assert engine.get_epsilon(1e-5) == 0
 
 
-def passes_in_later_steps(model, batches):
+def passes_in_later_steps(model, batches, loss=classify):
     """Return how often each step after the second ran the model's forward, and its backward."""
     counts = []
 
@@ -64,7 +64,7 @@ def passes_in_later_steps(model, batches):
     model, optimizer, criterion, _ = privatise(model, optimizer=optimizer)
     for x, y in batches:
         counts.append([0, 0])
-        classify(model, x.to(device()), y.to(device()), criterion).backward()
+        loss(model, x.to(device()), y.to(device()), criterion).backward()
         optimizer.step()
     assert min(counts[1]) > 1
     return counts[2:]
@@ -74,7 +74,7 @@ def passes_in_later_steps(model, batches):
 def test_routed_tokens_cost_no_further_pass(experts):
     model = models.mixtral(experts, experts=16)[0]
     batches = [models.tokens(*shape) for shape in [(8, 8), (8, 8), (8, 8), (3, 5), (2, 11)]]
-    assert passes_in_later_steps(model, batches) == [[1, 1]] * 3
+    assert passes_in_later_steps(model, batches, padded) == [[1, 1]] * 3
 
 
 @pytest.mark.parametrize("case", ["experts_in_a_list", "a_token_of_each_example", "plain_rnn"])

@@ -66,6 +66,10 @@ def classify(model, x, y, criterion=None):
     return (criterion or nn.CrossEntropyLoss())(logits.flatten(0, -2), y.flatten())
 
 
+def padded(model, x, y, criterion=None):
+    return classify(lambda ids: model(input_ids=ids, attention_mask=ids != 0), x, y, criterion)
+
+
 def own_copy(model):
     """Copy a model, or build one. Some can be sent to other ranks only as a function."""
     return copy.deepcopy(model) if isinstance(model, nn.Module) else model()
