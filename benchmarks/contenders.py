@@ -35,7 +35,10 @@ def ours(
     policy: MixedPrecisionPolicy,
     clipping: str = "flat",
 ) -> Step:
-    model = fsdp_dp.FSDP2Wrapper(model, mp_policy=policy)
+    return wrapped(fsdp_dp.FSDP2Wrapper(model, mp_policy=policy), tokens, size, clipping)
+
+
+def wrapped(model: nn.Module, tokens: Tensor, size: int, clipping: str = "flat") -> Step:
     return _private_step(
         fsdp_dp.PrivacyEngine(secure_mode=True), model, _loader(tokens, size), clipping
     )

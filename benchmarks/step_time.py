@@ -40,10 +40,7 @@ def main() -> None:
     options = parser.parse_args()
 
     warnings.simplefilter("ignore")
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+    device = rank_device()
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=datetime.timedelta(minutes=5))
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
@@ -53,6 +50,13 @@ def main() -> None:
     for workload in map(Workload.parse, options.workloads):
         compare(workload, options, device)
     dist.destroy_process_group()
+
+
+def rank_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def compare(workload: Workload, options: argparse.Namespace, device: torch.device) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
 
 SIZES = {
+    "tiny": {"layers": 4, "width": 256, "mlp": 688, "heads": 4, "vocabulary": 2048},
     "small": {"layers": 4, "width": 512, "mlp": 1376, "heads": 8, "vocabulary": 8192},
     "1b": {"layers": 16, "width": 2048, "mlp": 8192, "heads": 32, "vocabulary": 32000},
 }

@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from fsdp_dp.errors import UnsupportedModelError
     from fsdp_dp.parallel.ddp import DPDDP
     from fsdp_dp.parallel.fsdp import FSDP2Wrapper
+    from fsdp_dp.scaler import GradScaler
     from fsdp_dp.verification import verify
 
 __all__ = [
     "DPDDP",
     "FSDP2Wrapper",
+    "GradScaler",
     "PrivacyEngine",
     "UnsupportedModelError",
     "register_rule",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "DPDDP": "fsdp_dp.parallel.ddp",
     "FSDP2Wrapper": "fsdp_dp.parallel.fsdp",
+    "GradScaler": "fsdp_dp.scaler",
     "PrivacyEngine": "fsdp_dp.engine",
     "UnsupportedModelError": "fsdp_dp.errors",
     "register_rule": "fsdp_dp.clipping.rules.custom",

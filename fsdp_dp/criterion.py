@@ -53,6 +53,8 @@ class PrivateCriterion:
         if call and examples > 1 and self._schedules[operations].covers(self._tape.steps):
             self._refuse_mixing(losses)
             self._schedules[operations].done(self._tape.steps)
+        if call:  # such a loss may have a finite gradient, which must not count either
+            losses = losses * torch.ones_like(losses).where(losses.isfinite(), torch.nan)
         return losses.mean() if self._loss_reduction == "mean" else losses.sum()
 
     def __getattr__(self, name: str) -> Any:
@@ -100,8 +102,9 @@ class PrivateCriterion:
         if (shape is not None and stated != examples) or len(terms) % max(examples, 1):
             raise UnsupportedModelError(
                 f"the criterion has {stated} examples, but the model's call had {examples}; "
-                "keep one row per example in the model's input and in the loss, and mask with "
-                "ignore_index instead of selecting rows"
+                "keep one row per example in the model's input and in the loss. Mask with "
+                "ignore_index instead of selecting rows, and call the model once for each half "
+                "of a pair instead of concatenating them"
             )
         return examples
 
@@ -133,5 +136,6 @@ class PrivateCriterion:
                     raise UnsupportedModelError(
                         "one example's loss depends on another's output, as with in-batch "
                         "negatives or a time-major flattening, so it has no gradient of its own; "
-                        "make each loss a function of its own example, with the examples first"
+                        "make each loss a function of its own example, with the examples first, "
+                        "and mask with ignore_index instead of selecting rows"
                     )

@@ -26,6 +26,8 @@ from fsdp_dp.explain import describe
 from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, refuse_unusable
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.ranks import Ranks, require_agreement
+from fsdp_dp.precision.models import adopt, set_up_whole, setting_for, setting_of
+from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy import plan as check
 from fsdp_dp.privacy.accounting import Accountant
 from fsdp_dp.privacy.keys import Key
@@ -37,6 +39,12 @@ from fsdp_dp.privacy.sampling import Epochs, PoissonDraws, poisson_shares, read_
 
 _WITH_CRITERION = ("ghost", "ghost_fsdp")
 _WITHOUT_CRITERION = ("hooks", "functorch", "ew")
+
+_ROUNDING = (
+    "A half-precision reduce_dtype rounds the sums before the noise, so one example can move them "
+    "by more than max_grad_norm, and ε is no true bound. Reduce in fp32, or set "
+    "accept_approximate_epsilon=True in the precision setting or in get_epsilon."
+)
 
 # The tape that each private model has now. The model's hooks keep it alive.
 _TAPES: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Tape]] = weakref.WeakKeyDictionary()
@@ -64,6 +72,7 @@ class PrivacyEngine:
             raise ValueError("secure_mode=True takes its key from the system; drop seed")
         self._seed = seed
         self._warn_of_seed = not secure_mode
+        self._unaccepted_rounding = False
         self._latest: tuple[weakref.ref[Tape], str] | None = None
         self._key: Key | None = None
         self._noise: Noise
@@ -84,6 +93,7 @@ class PrivacyEngine:
         grad_sample_mode: str | None = None,
         noise_generator: torch.Generator | None = None,
         batch_first: bool = True,
+        precision: Any = None,
         clipping: str = "flat",
         target_unclipped_quantile: float | None = None,
         clipbound_learning_rate: float | None = None,
@@ -116,6 +126,8 @@ class PrivacyEngine:
                 not. By default one is returned if one is given.
             noise_generator: Derive the key from this generator, for experiments.
             batch_first: Must be True.
+            precision: A dtype, its name, or a dict of the keys in docs/precision.md, for a module
+                that did not get one from its wrapper.
             clipping: "flat", "per_layer", "per_group", "automatic" or "adaptive". The remaining
                 arguments are for "adaptive".
             target_unclipped_quantile: The share of examples to leave unclipped; 0.5 by default.
@@ -147,6 +159,7 @@ class PrivacyEngine:
             "max_clipbound": max_clipbound,
             "unclipped_num_std": unclipped_num_std,
         }
+        setting = setting_for(module, precision, layout.sharded)
         style = choose_style(module, clipping, max_grad_norm, adaptive)
         sigma = check.non_negative("noise_multiplier", noise_multiplier)
         plan = Plan(
@@ -165,6 +178,7 @@ class PrivacyEngine:
             dataclasses.asdict(plan)
             | {
                 "clipping": style,
+                "precision": dataclasses.replace(setting, high_precision_layers=()),
                 "the loader's sampler": epochs,
                 "max_physical_batch_size": max_physical_batch_size,
                 "the trainable parameters": trainable,
@@ -173,6 +187,13 @@ class PrivacyEngine:
         )
         self._ensure_key(ranks, noise_generator)
 
+        if setting is not setting_of(module) and precision is not None:
+            (adopt if layout.sharded else set_up_whole)(module, setting)
+            setting = setting_of(module) or setting
+        if _unaccepted_rounding(setting, ranks):
+            self._unaccepted_rounding = True
+            warnings.warn(_ROUNDING, stacklevel=2)
+
         ledger = Ledger(plan, epochs, self._accountant)
         private = PrivateOptimizer(
             optimizer,
@@ -180,6 +201,7 @@ class PrivacyEngine:
             layout=layout,
             plan=plan,
             style=style,
+            precision=setting,
             ledger=ledger,
             noise=self._noise,
         )
@@ -226,6 +248,9 @@ class PrivacyEngine:
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
         layout, _, epoch = _examine(module, data_loader, poisson_sampling)
+        setting = setting_for(module, arguments.get("precision"), layout.sharded)
+        if _unaccepted_rounding(setting, layout.ranks):
+            raise ValueError(_ROUNDING)
         total = check.count("steps", steps) if epochs is None else check.count("epochs", epochs)
         total *= 1 if epochs is None else epoch.batches
 
@@ -244,8 +269,15 @@ class PrivacyEngine:
             **arguments,
         )
 
-    def get_epsilon(self, delta: float) -> float:
-        """Return an upper bound on ε at `delta` for all steps so far. Any rank may ask, alone."""
+    def get_epsilon(self, delta: float, *, accept_approximate_epsilon: bool = False) -> float:
+        """Return an upper bound on ε at `delta` for all steps so far. Any rank may ask, alone.
+
+        With a half-precision `reduce_dtype` it is no bound, and must be accepted as approximate,
+        here or in the precision setting.
+        """
+        accepted = check.flag("accept_approximate_epsilon", accept_approximate_epsilon)
+        if self._unaccepted_rounding and not accepted:
+            raise ValueError(_ROUNDING)
         epsilon = self._accountant.epsilon(check.probability("delta", delta))
         if self._accountant.unknown_steps:
             warnings.warn(
@@ -287,6 +319,11 @@ class PrivacyEngine:
         self._key = Key(ranks.first_ranks_bytes(key.secret))
         self._noise = Noise(self._key.derive("noise"))
         self._draws = PoissonDraws(self._key.derive("sampling"))
+
+
+def _unaccepted_rounding(setting: Precision, ranks: Ranks) -> bool:
+    rounded = setting.reduce_dtype != "float32" and ranks.size > 1
+    return rounded and not setting.accept_approximate_epsilon
 
 
 def _examine(

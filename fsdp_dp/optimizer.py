@@ -1,7 +1,8 @@
 """The optimizer that `make_private` returns."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,14 +10,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.backward import Backward
+from fsdp_dp.clipping.backward import Backward, Sink
 from fsdp_dp.clipping.styles import Flat
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.parallel.accumulator import Accumulator, Intake
+from fsdp_dp.parallel.cap import Cap
 from fsdp_dp.parallel.layout import Layout
+from fsdp_dp.parallel.wire import Wire
+from fsdp_dp.precision.loss_scale import LossScale
+from fsdp_dp.precision.setting import Precision
+from fsdp_dp.privacy.dropped import Dropped
 from fsdp_dp.privacy.ledger import Ledger, Tally
 from fsdp_dp.privacy.noise import Noise
 from fsdp_dp.privacy.plan import Plan
+
+_SCALE_KEY = "loss_scale"  # in `state_dict`
 
 
 class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
@@ -34,6 +42,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         layout: Layout,
         plan: Plan,
         style: Flat,
+        precision: Precision,
         ledger: Ledger,
         noise: Noise,
     ) -> None:
@@ -41,9 +50,11 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self._layout, self._plan, self._ledger, self._noise = layout, plan, ledger, noise
         self._accumulator = Accumulator(layout)
         self._rates_in_draw: list[float] | None = None
-        self._style = style
-        backward = Backward(layout.ranks, style, plan.loss_reduction == "mean", self._open_intake)
-        self.tape = Tape(model, layout, backward)
+        self._style, self._precision = style, precision
+        self._loss_scale, self._dropped = LossScale.of(precision), Dropped()
+        self._scalers_counts: list[tuple[float, float]] | None = None
+        sink = Sink(self._open_intake, self._dropped.note)
+        self.tape = Tape(model, layout, Backward(layout.ranks, plan, style, self._loss_scale, sink))
         self._clear_gradients()
 
     @property
@@ -65,6 +76,25 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         """Whether the last `step()` only added a micro-batch, with more of its draw to come."""
         return self._ledger.mid_draw
 
+    @property
+    def loss_scale(self) -> float:
+        """The scale that the precision setting applies in the coming step."""
+        return 1.0 if self._loss_scale is None else self._loss_scale.value
+
+    @property
+    def dropped_fraction(self) -> float:
+        """The share of this rank's examples so far that were not finite. It has no noise."""
+        return self._dropped.fraction
+
+    @contextlib.contextmanager
+    def counting_overflows(self, counts: list[tuple[float, float]]) -> Iterator[None]:
+        """Have each update append its noised count of overflows, and that noise's deviation."""
+        self._scalers_counts = counts
+        try:
+            yield
+        finally:
+            self._scalers_counts = None
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the noised sum, unless the draw has further micro-batches."""
         loss = None
@@ -82,12 +112,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self.tape.steps += 1
         self._layout.reshard()
         self._clear_gradients()
-        add_noise = self._noise.next_step(self._plan.gradient_noise_multiplier * self._style.bound)
-        totals, votes = self._accumulator.release(add_noise, self._plan.divisor, tally)
-        self._ledger.charge(Tally(*totals))
-        if (sigma := self._plan.count_noise_multiplier) is not None:
-            noised = self._noise.noised_count(float(votes), sigma / 2)  # a vote is ±½
-            self._style.adapt(noised / self._plan.batch_size)
+        self._release(tally)
         if isinstance(self.original_optimizer, torch.optim.SparseAdam):
             for piece in self._layout.slices:
                 if piece.parameter.grad is not None:
@@ -103,10 +128,15 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self.original_optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.original_optimizer.state_dict()
+        state = self.original_optimizer.state_dict()
+        return state if self._loss_scale is None else state | {_SCALE_KEY: self._loss_scale.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.original_optimizer.load_state_dict(state_dict)
+        self.original_optimizer.load_state_dict(
+            {key: value for key, value in state_dict.items() if key != _SCALE_KEY}
+        )
+        if self._loss_scale is not None:
+            self._loss_scale.load(state_dict.get(_SCALE_KEY))
 
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer":
@@ -118,8 +148,8 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
             raise AttributeError(f"{name} is fixed; call make_private again to change it")
         if name == "grad_scale":
             raise ValueError(
-                "GradScaler would have scaled gradients clipped, and skips steps by the data; "
-                "train in bf16 or fp32, which need no loss scaling"
+                "torch's GradScaler would have scaled gradients clipped, and skips steps by the "
+                "data; use fsdp_dp.GradScaler, which takes the same arguments"
             )
         shared = name in ("param_groups", "state", "defaults")
         object.__setattr__(self.original_optimizer if shared else self, name, value)
@@ -127,14 +157,43 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a private optimizer holds the noise key; save optimizer.state_dict()")
 
+    def _release(self, tally: Tally) -> None:
+        """Write the noised gradients, charge the step, and act on its noised counts."""
+        plan, scale, noise = self._plan, self._loss_scale, self._noise
+        counted = self._scalers_counts is not None or (scale is not None and scale.dynamic)
+        add_noise = noise.next_step(plan.gradient_noise_multiplier(counted) * self._style.bound)
+        cap = Cap(self._precision.max_gradient_norm, self._precision.max_gradient_value)
+        (*totals, overflows), votes = self._accumulator.release(
+            add_noise, plan.divisor, (*tally, self._dropped.in_step), self._wire(), cap
+        )
+        self._ledger.charge(Tally(*totals))
+        if (sigma := plan.count_noise_multiplier) is not None:
+            noised = noise.noised_count("votes", float(votes), sigma / 2)  # a vote is ±½
+            self._style.adapt(noised / plan.batch_size)
+        if scale is not None:
+            scale.log(self.tape.steps)
+        if counted:
+            std = plan.overflow_noise_multiplier
+            count = noise.noised_count("overflows", overflows, std), std
+            if self._scalers_counts is not None:
+                self._scalers_counts.append(count)
+            if scale is not None and scale.dynamic:
+                scale.observe(*count)
+        self._dropped.end_step(expected=counted)
+
+    def _wire(self) -> Wire:
+        name, ranks = self._precision.reduce_dtype, self._layout.ranks.size
+        return Wire.of(name, self._style.bound, self._plan.batch_size, ranks)
+
     def _open_intake(self, examples: int, calls: int) -> Intake:
         self._drop_abandoned_draw()
         self._ledger.note_pass(examples, calls)
-        return self._accumulator.open_intake()
+        return self._accumulator.open_intake(self._wire())
 
     def _drop_abandoned_draw(self) -> None:
         if self._ledger.drop_abandoned_draw():
             self._accumulator.discard()
+            self._dropped.discard_step()
             self._rates_in_draw = None
 
     def _clear_gradients(self) -> None:

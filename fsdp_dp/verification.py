@@ -18,6 +18,8 @@ from fsdp_dp.clipping.replay import RandomState, WithoutDropout
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import HALF, autocast_dtype, cast_floats, widen
+from fsdp_dp.precision.models import half_dtype, setting_of
+from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy.plan import positive
 from fsdp_dp.trees import map_tensors, tensors_in
 
@@ -37,7 +39,8 @@ def verify(
         batch: Tensors, or containers of them, with two or more examples along the first dimension.
         loss: A `torch.nn` loss, for a batch of (inputs, targets). Or a function of the model and
             a batch, which returns one loss per example or their mean.
-        tolerance: The largest relative error. The default is 1e-4, or 5e-2 in half precision.
+        tolerance: The largest relative error. The default is 5e-2 in half precision, and else
+            1e-4 or five times what rounding alone does to the loop.
     """
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise ValueError("verify needs whole parameters; call it before FSDP2Wrapper")
@@ -50,70 +53,78 @@ def verify(
             "function loss(model, batch)"
         )
     device = next(model.parameters()).device
-    half = autocast_dtype(device) in HALF or any(p.dtype in HALF for p in model.parameters())
+    dtypes = {autocast_dtype(device), half_dtype(setting_of(model) or Precision())}
+    half = not dtypes.union(p.dtype for p in model.parameters()).isdisjoint(HALF)
     allowed = (5e-2 if half else 1e-4) if tolerance is None else positive("tolerance", tolerance)
     state = RandomState(device)
     try:
         with WithoutDropout(), torch.enable_grad(), torch_compat.checkpoints_not_reentrant():
-            bound, expected = _loop(model, batch, loss, examples, half)
-            actual = _engine(_copy(model), batch, loss, examples, bound)
+            bound, expected = _reference(model, batch, loss, examples, half)
+            errors = _errors(_engine(_copy(model), batch, loss, examples, bound), expected)
+            if tolerance is None and not half and max(errors.values()) > allowed:
+                rounded = _loop(_copy(model), batch, loss, examples)[1]
+                allowed = max(allowed, 5 * max(_errors(rounded, expected).values()))
     finally:
         state.restore()
-
-    # A gradient that all but vanishes, such as a bias's before a norm, is only rounding.
-    floor = max(_norm(expected) / 20, 1e-300)
-    errors = {
-        name: float((actual[name].double() - wanted).norm()) / max(float(wanted.norm()), floor)
-        for name, wanted in expected.items()
-    }
     if wrong := [name for name, error in errors.items() if not error <= allowed]:
         worst = max(wrong, key=errors.__getitem__)
         raise UnsupportedModelError(
             f"the engine and the one-example loop differ in {len(wrong)} of {len(errors)} "
             f"parameters, by {errors[worst]:.2g} in {worst}, where {allowed:g} is allowed. Look "
             "for a loss or a forward that depends on the rest of the batch, such as a mean over "
-            "all its tokens, for randomness other than dropout, and at any rule of your own"
+            "all its tokens, for randomness other than dropout, and at any rule of your own. "
+            "To rule out rounding, verify model.double()"
         )
     return errors
 
 
-def _loop(
+def _errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    # A gradient that all but vanishes, such as a bias's before a norm, is only rounding.
+    floor = max(_norm(expected) / 20, 1e-300)
+    return {
+        name: float((actual[name] - wanted).norm()) / max(float(wanted.norm()), floor)
+        for name, wanted in expected.items()
+    }
+
+
+def _reference(
     model: nn.Module, batch: Any, loss: Any, examples: int, half: bool
 ) -> tuple[float, dict[str, Tensor]]:
-    """Return the median norm, and the sum of the gradients clipped to it."""
-
-    def run(model: nn.Module, batch: Any, loss: Any) -> tuple[float, dict[str, Tensor]]:
-        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-
-        def gradient(example: int) -> dict[str, Tensor]:
-            def pick(tensor: Tensor) -> Tensor:
-                return tensor[example, None].clone() if tensor.shape[:1] == (examples,) else tensor
-
-            value = _value(model, map_tensors(pick, batch), loss)
-            found = _gradients(value, list(trainable.values())) if value.requires_grad else ()
-            zeros = {
-                name: torch.zeros_like(p, dtype=torch.float64) for name, p in trainable.items()
-            }
-            pairs = zip(trainable, found, strict=False)
-            return zeros | {name: g.to_dense().double() for name, g in pairs if g is not None}
-
-        norms = [_norm(gradient(example)) for example in range(examples)]
-        finite = {example: norm for example, norm in enumerate(norms) if 0 < norm < math.inf}
-        if not finite:
-            raise ValueError("no example has a finite, non-zero gradient; verify another batch")
-        bound, total = statistics.median(finite.values()), dict[str, Tensor]()
-        for example, norm in finite.items():
-            for name, values in gradient(example).items():
-                total[name] = total.get(name, 0) + values * min(1, bound / norm)
-        return bound, total
-
     if not half:
+        wide = _copy(model).double(), cast_floats(batch, torch.float64)
         wide_loss = copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss
         try:
-            return run(_copy(model).double(), cast_floats(batch, torch.float64), wide_loss)
+            return _loop(*wide, wide_loss, examples)
         except RuntimeError:
             pass  # some operation has no float64 kernel; any other error comes again below
-    return run(_copy(model), batch, loss)
+    return _loop(_copy(model), batch, loss, examples)
+
+
+def _loop(
+    model: nn.Module, batch: Any, loss: Any, examples: int
+) -> tuple[float, dict[str, Tensor]]:
+    """Return the median norm, and the sum of the gradients clipped to it."""
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+    def gradient(example: int) -> dict[str, Tensor]:
+        def pick(tensor: Tensor) -> Tensor:
+            return tensor[example, None].clone() if tensor.shape[:1] == (examples,) else tensor
+
+        value = _value(model, map_tensors(pick, batch), loss)
+        found = _gradients(value, list(trainable.values())) if value.requires_grad else ()
+        zeros = {name: torch.zeros_like(p, dtype=torch.float64) for name, p in trainable.items()}
+        pairs = zip(trainable, found, strict=False)
+        return zeros | {name: g.to_dense().double() for name, g in pairs if g is not None}
+
+    norms = [_norm(gradient(example)) for example in range(examples)]
+    finite = {example: norm for example, norm in enumerate(norms) if 0 < norm < math.inf}
+    if not finite:
+        raise ValueError("no example has a finite, non-zero gradient; verify another batch")
+    bound, total = statistics.median(finite.values()), dict[str, Tensor]()
+    for example, norm in finite.items():
+        for name, values in gradient(example).items():
+            total[name] = total.get(name, 0) + values * min(1, bound / norm)
+    return bound, total
 
 
 def _engine(

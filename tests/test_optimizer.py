@@ -80,7 +80,7 @@ def test_a_loss_scaler_is_refused():
     model, optimizer, criterion, _ = privatise(wrap(models.mlp()[0], "single"))
     scaler = torch.amp.GradScaler(device().type)
     scaler.scale(classify(model, *batch(), criterion)).backward()
-    with pytest.raises(ValueError, match="GradScaler"):
+    with pytest.raises(ValueError, match=r"use fsdp_dp\.GradScaler"):
         scaler.step(optimizer)
 
 

@@ -20,6 +20,7 @@ from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.lockstep import Chain
+from fsdp_dp.precision.dtypes import widen
 from fsdp_dp.trees import map_tensors, tensors_in
 
 _PAIRWISE = ("MmBackward0", "CdistBackward0", "EuclideanDistBackward0")
@@ -36,6 +37,11 @@ class Call:
     doubts: list[Tensor | bool]  # See Note [Routing].
     recording: Recording
     chain: Chain
+    dtypes: set[torch.dtype]  # in which its uses computed
+    # Turns a mean over its examples into one over the public batch size, so that whether one of
+    # them overflows does not depend on the number of the others.
+    share: float
+    loss_scale: float | None = None  # set by a scaler, which has multiplied by `share` too
     # By their place among the output's tensors. None once its backward has begun.
     outputs: dict[int, GradientEdge] | None = None
     used: list[int] = field(default_factory=list)  # the places of those that the loss used
@@ -59,8 +65,11 @@ class Anchors:
             leaf = torch.empty(0, device="cpu", requires_grad=True)
             self._end = _End.apply(leaf, weakref.ref(self))
 
-    def attach(self, output: Any, call: Call) -> Any:
-        """Return the model's `output` with its differentiable tensors behind an anchor."""
+    def attach(self, output: Any, call: Call, widened: bool) -> Any:
+        """Return the model's `output` with its differentiable tensors behind an anchor.
+
+        If they are `widened` to fp32, their gradients arrive before they can underflow.
+        """
         self._arrivals = []  # left by a backward that raised
         inner = {id(t): (i, t) for i, t in enumerate(tensors_in(output)) if t.requires_grad}
         if not inner:
@@ -71,7 +80,8 @@ class Anchors:
                 )
             return output
         call.outputs = {place: get_gradient_edge(tensor) for place, tensor in inner.values()}
-        outer = _Anchor.apply(self._end, self, call, [t.detach() for _, t in inner.values()])
+        values = [widen(t.detach()) if widened else t.detach() for _, t in inner.values()]
+        outer = _Anchor.apply(self._end, self, call, values)
         replaced = dict(zip(inner, outer, strict=True))
         return map_tensors(lambda t: replaced.get(id(t), t), output)
 

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.parallel.ranks import Ranks
 from fsdp_dp.precision.dtypes import HALF
+from fsdp_dp.precision.loss_scale import LossScale
+from fsdp_dp.privacy.plan import Plan
 
 
 class Replayer(Protocol):
@@ -43,22 +45,23 @@ class Replayer(Protocol):
     ) -> tuple[list[Tensor], Chain]: ...
 
 
+class Sink(NamedTuple):
+    open_intake: Callable[[int, int], Intake]  # takes the examples and the calls of one loss
+    note_dropped: Callable[[int, int], None]  # takes its examples, and those that were not finite
+
+
 class Backward:
-    """Gives the clipped sum of each loss to the intake from `open_intake(examples, calls)`.
+    """Gives `sink` the clipped sum of each loss, and applies the `loss_scale` unless a scaler has.
 
     A sharded model's forward and backward gather weights, so its ranks first agree on how many of
     each to run.
     """
 
     def __init__(
-        self,
-        ranks: Ranks,
-        style: Flat,
-        loss_is_mean: bool,
-        open_intake: Callable[[int, int], Intake],
+        self, ranks: Ranks, plan: Plan, style: Flat, loss_scale: LossScale | None, sink: Sink
     ) -> None:
-        self._ranks, self._style, self._open_intake = ranks, style, open_intake
-        self._loss_is_mean = loss_is_mean
+        self._ranks, self._plan, self._style, self._sink = ranks, plan, style, sink
+        self.loss_scale = loss_scale
         self._findings, self.schedule = Findings(), Schedule()
         self._warned_of: set[str] = set()
         self.methods: dict[str, str] = {}  # by parameter, as of the latest backward that used it
@@ -77,6 +80,7 @@ class Backward:
                 "tensor from one forward for the next"
             )
         tape.capture.sketch = calls[0].sketch
+        scale = self._scale(calls, graph)
         with torch.autocast(graph.gradients[0].device.type, enabled=False):
             sweeps, two_passes = self._prepare(tape, calls, graph, uses)
             names, general = _general_names(graph, uses), {}
@@ -88,10 +92,8 @@ class Backward:
                 )
             for call in calls:
                 call.release()
-            # A loss that is the batch's mean gives each example 1/B of its own gradient.
-            scale = examples if self._loss_is_mean else 1
             clipped = ClippedSum(graph, uses, general, tape.parameters, self._style, scale)
-            open_intake = functools.partial(self._open_intake, examples, len(calls))
+            open_intake = functools.partial(self._sink.open_intake, examples, len(calls))
             self.passes = 2 if two_passes else 1
             if self._style.by_group:
                 clipped.group_by_group(open_intake())
@@ -100,6 +102,25 @@ class Backward:
             else:
                 clipped.in_one_pass(open_intake)
         self.methods.update(clipped.methods)
+        self._sink.note_dropped(examples, len(clipped.not_finite))
+
+    def share(self, examples: int) -> float:
+        """Return `Call.share` for a call with this many examples."""
+        return examples / self._plan.batch_size if self._plan.loss_reduction == "mean" else 1.0
+
+    def _scale(self, calls: list[Call], graph: Graph) -> float:
+        """Scale the outputs' gradients if that is due, and return what makes them the examples'."""
+        scales = {call.loss_scale for call in calls}
+        if len(scales) > 1:
+            raise ValueError("only a part of the loss is scaled; pass all of it to scaler.scale")
+        loss_scale = scales.pop()
+        if loss_scale is None and self.loss_scale is not None:
+            loss_scale = self.loss_scale.value
+            graph.gradients = [g * (loss_scale * calls[0].share) for g in graph.gradients]
+        if loss_scale is not None:
+            return self._plan.divisor / loss_scale
+        # A loss that is the batch's mean gives each example 1/B of its own gradient.
+        return graph.examples if self._plan.loss_reduction == "mean" else 1
 
     def _prepare(
         self, tape: Replayer, calls: list[Call], graph: Graph, uses: list[Use]
@@ -142,7 +163,7 @@ class Backward:
         return sweeps, bool(two_passes)
 
     def _refuse_mixing(self, tape: Replayer, call: Call, graph: Graph, rounds: int) -> None:
-        dtypes = {call.recording.autocast, *tape.parameters.computed_in.values()}
+        dtypes = {call.recording.autocast, *call.dtypes}
         check = MixingCheck(
             call.recording,
             lambda donors, exaggerate: tape.replay(call, donors, exaggerate)[0],

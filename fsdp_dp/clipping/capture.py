@@ -106,6 +106,7 @@ class Capture(TorchFunctionMode):
         if self._from_arguments is not None and not self._from_arguments.holds_any(self._operands):
             self._constant.add((use.operation, use.names))
         use.may_be_crowded |= use.shared or (use.operation, use.names) in self._constant
+        use.dtype = output.dtype
         use.size = output.numel() + sum(tensor.numel() for tensor in saved)
         use.checkpointed = torch_compat.saved_tensors_are_hooked()
         use.route = self.routes.of_use(output, self._operands) if use.row_shape else None

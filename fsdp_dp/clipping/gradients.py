@@ -8,6 +8,9 @@ from torch import Tensor
 from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, Target, formed, matrix, wide_bmm
 from fsdp_dp.precision.dtypes import widen
 
+# The least normal fp32 number, with a margin that keeps four digits of a trusted norm.
+_UNDERFLOW = 1e-31
+
 
 class Grams:
     """The last few Gram matrices, so that layers with one input, such as q, k and v, share it.
@@ -77,7 +80,8 @@ class ExampleGradients:
     def squared_norms(self, grams: Grams) -> tuple[Tensor, Tensor]:
         """Return each example's squared norm, and the sum of the magnitudes of its terms.
 
-        Where the second is much the larger, the terms cancelled and the first is unreliable.
+        Where the second is much the larger, the terms cancelled or underflowed, and
+        the first is unreliable.
         """
         if self._formed is not None:
             squares = _squared_norms(self._formed)
@@ -86,8 +90,12 @@ class ExampleGradients:
             squares = _squared_norms(self._lookups[0].rows)
             return squares, squares
         factors = self._factors[0]
-        terms = grams.of(factors.left) * grams.of(factors.right)
+        left, right = grams.of(factors.left), grams.of(factors.right)
+        terms = left * right
         squares, magnitudes = terms.sum((1, 2)), terms.abs_().sum((1, 2))
+        # What underflowed in one Gram matrix would have been multiplied by the other.
+        traces = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1)
+        magnitudes.add_(traces, alpha=_UNDERFLOW * left.shape[1] * max(self._shape))
         for lookups in self._lookups:
             own = _squared_norms(lookups.rows)
             squares += own + 2 * lookups.inner_products(factors)

@@ -1,4 +1,4 @@
-"""Finds the examples in a call of the model, and lets a model run on none."""
+"""Finds the examples in a call of the model."""
 
 from typing import Any, NamedTuple
 
@@ -80,24 +80,6 @@ def with_examples(arguments: Any, donors: Tensor | None, exaggerate: bool = Fals
         return copies[id(tensor)]
 
     return map_tensors(replace, arguments)
-
-
-def with_placeholder(arguments: Any) -> Any:
-    """Return an empty batch's arguments with one example of zeros.
-
-    Many models cannot reshape an empty tensor, and a sharded one must run on every rank.
-    """
-
-    def fill(tensor: Tensor) -> Tensor:
-        is_empty = tensor.dim() and len(tensor) == 0
-        return tensor.new_zeros(1, *tensor.shape[1:]) if is_empty else tensor
-
-    return map_tensors(fill, arguments)
-
-
-def without_placeholder(output: Any) -> Any:
-    """Return the output for an empty batch, given that for its placeholder."""
-    return map_tensors(lambda tensor: tensor[:0] if tensor.dim() else tensor, output)
 
 
 def _holds_numbers(tree: Any) -> bool:

@@ -1,7 +1,6 @@
 """Per-example norms over groups of parameters, and the weighted sums that they allow."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +11,8 @@ from fsdp_dp.precision.dtypes import full_precision_products
 
 # A squared norm whose terms are this many times its size keeps about four digits in fp32.
 _MAX_CANCELLATION = 256
+# Below this, the squares of a large parameter's elements may underflow.
+_LEAST_SQUARED_NORM = 1e-24
 # A float64 product is off by about 1e-16 of its terms, and by a different amount each time.
 # Counting this share of them into the norm keeps that error inside the bound.
 _FLOAT64_SLACK = 1e-11
@@ -21,9 +22,9 @@ class Measured:
     """Gradients with their `norms`, (groups, B) in float64. Call `weigh`, then `take`.
 
     To each group an example adds at most 1.001 · weight · norm, whatever it holds. An example whose
-    fp32 norm cannot be trusted, because its terms cancel or overflow, is taken out of the batched
-    products and handled alone in float64. Where its gradient is not finite its norm is infinite,
-    and it adds nothing.
+    fp32 norm cannot be trusted, because its terms cancel, overflow or underflow, is taken out of
+    the batched products and handled alone in float64, unless that norm is surely `negligible`.
+    Where its gradient is not finite its norm is infinite, and it adds nothing.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Measured:
         groups: Sequence[Sequence[str]],
         examples: int,
         device: torch.device,
+        negligible: float,
     ) -> None:
         self._gradients = gradients
         self._group_of = {name: number for number, names in enumerate(groups) for name in names}
@@ -46,12 +48,15 @@ class Measured:
             found = [_measure(own, grams, device) if own else none for own in pieces]
         squares, magnitudes = torch.stack(found, 1)
         self._weights = squares
-        self.norms = squares.double().sqrt()
-        trusted = ((magnitudes / _MAX_CANCELLATION <= squares) & magnitudes.isfinite()).all(0)
+        self.norms = squares.double().clamp_(min=0).sqrt_()
+        magnitudes = magnitudes.double() + _LEAST_SQUARED_NORM * _MAX_CANCELLATION
+        sound = (magnitudes / _MAX_CANCELLATION <= squares) | (magnitudes <= negligible**2)
+        trusted = (sound & magnitudes.isfinite()).all(0)
         for example, ok in enumerate(trusted.tolist()):  # waits for the device
             if not ok:
                 self._alone[example] = [_norm_alone(own, example) for own in pieces]
                 self.norms[:, example] = self.norms.new_tensor(self._alone[example])
+        self.not_finite = {example for example, own in self._alone.items() if math.inf in own}
         if self._alone:
             self._ordinary = trusted.nonzero().flatten().cpu()
 
@@ -93,13 +98,9 @@ def _measure(pieces: list[ExampleGradients], grams: Grams, device: torch.device)
 
 
 def _norm_alone(pieces: list[ExampleGradients], example: int) -> float:
-    norm = math.hypot(*(float(piece.form_one(example).norm()) for piece in pieces))
-    norm += _FLOAT64_SLACK * sum(piece.size_of_terms(example) for piece in pieces)
-    if math.isfinite(norm):
-        return norm
-    warnings.warn(
-        "An example's gradient is not finite, so it adds nothing to the step. If this holds for "
-        "most examples, the model is learning nothing.",
-        stacklevel=2,
-    )
-    return math.inf
+    norm = 0.0
+    for piece in reversed(pieces):  # an overflow reaches the end of the backward
+        norm = math.hypot(norm, float(piece.form_one(example).norm()))
+        if not math.isfinite(norm):
+            return math.inf
+    return norm + _FLOAT64_SLACK * sum(piece.size_of_terms(example) for piece in pieces)

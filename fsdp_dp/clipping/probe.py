@@ -5,7 +5,8 @@ Shapes cannot tell: a time-major tensor with as many steps as examples looks bat
 backward is first run a few times on random output gradients, each time with those of about half the
 examples set to zero. Zero stays exactly zero, so the rounds in which a row gets a gradient spell
 out whose it is. For every two examples there is a round that keeps the one and silences the other,
-so a row that two examples reach matches neither.
+so a row that two examples reach matches neither. One more round keeps all examples, at a larger
+scale. A backward that is not linear, such as one that normalises, shows by not scaling alike.
 
 What was found is kept for later forwards that have the same uses and matching shapes. The first
 two steps are probed regardless, as weights that start at zero hide paths in the first.
@@ -28,6 +29,7 @@ from fsdp_dp.parallel.ranks import Ranks
 
 _STEPS_PROBED = 2
 _NOBODY, _SEVERAL = -1, -2
+_LOUDER = 64
 
 
 def rounds_for(examples: int) -> int:
@@ -46,8 +48,12 @@ def kept_examples(examples: int, rounds: int) -> Tensor:
 
 def live_rows(gradient: Tensor, row_axes: int) -> Tensor:
     """Return which rows are non-zero. One that is not finite shows nothing: 0 · NaN is NaN."""
+    return _sizes(gradient, row_axes) > 0
+
+
+def _sizes(gradient: Tensor, row_axes: int) -> Tensor:
     largest = gradient.abs().reshape(*gradient.shape[:row_axes], -1).amax(-1)
-    return (largest > 0) & largest.isfinite()
+    return largest.double().nan_to_num_(0, 0)
 
 
 class Schedule:
@@ -79,12 +85,24 @@ class Probe:
         self._seen: dict[Use, Tensor] = {}
         self._certain = True
         self._random = [_random_like(tensor) for tensor in graph.gradients]
-        watched = set(uses)
+        self._distortion: dict[Use, Tensor] = {}  # how far its rows' sizes are off, and their sum
+        watched, loud = set(uses), {}
+
+        def note(use: Use, gradient: Tensor, _: object) -> bool:
+            if use in watched and gradient.numel():
+                loud[use] = _sizes(gradient, len(use.row_shape)) / _LOUDER
+            return True
+
+        graph.sweep(note, [tensor * _LOUDER for tensor in self._random])
         for number, own in enumerate(kept):
 
             def observe(use: Use, gradient: Tensor, _: object, number: int = number) -> bool:
                 if use in watched and gradient.numel():
-                    bit = live_rows(gradient, len(use.row_shape)).int() << number
+                    sizes = _sizes(gradient, len(use.row_shape))
+                    bit, wanted = (sizes > 0).int() << number, loud.get(use, sizes)
+                    pair = torch.stack([(sizes - wanted).abs(), sizes]) * (sizes * wanted > 0)
+                    sums = pair.reshape(2, -1).sum(1)
+                    self._distortion[use] = self._distortion.get(use, 0) + sums
                     self._seen[use] = self._seen[use] | bit if use in self._seen else bit
                 return True
 
@@ -106,7 +124,19 @@ class Probe:
             if use in reached and not use.may_be_crowded:
                 raise mixed(use, self._examples)
             use.general = use in reached
+        self._refuse_distortion([use for use in self._distortion if use.rows is not None])
         return layouts if self._certain else None
+
+    def _refuse_distortion(self, uses: list[Use]) -> None:
+        sums = {use: self._distortion[use].tolist() for use in uses}
+        floor = max((size for _, size in sums.values()), default=0) / 1000  # below it is rounding
+        for use, (off, size) in sums.items():
+            if off > max(size, floor) / 4:
+                raise UnsupportedModelError(
+                    f"the gradient that reaches the {use} is not proportional to the loss's, so it "
+                    "depends on the rest of the batch. Remove the hook or custom backward after it "
+                    "that clips or normalises gradients, and let checkpoints keep the random state"
+                )
 
     def _settle_silent(self, uses: list[Use], layouts: Layouts) -> None:
         """Give a use whose gradient was zero the layout of its like, such as other time steps."""

@@ -103,6 +103,8 @@ class WithoutDropout(TorchFunctionMode):
             return args[0]
         if func in _NEED_A_GRADIENT and not args[0].requires_grad:  # the user's hooks call them
             return func(torch.empty(0, requires_grad=True), *args[1:], **kwargs)
+        if func is F.rrelu:  # how much it draws depends on the data
+            kwargs = kwargs | {"training": False}
         place = _RATES.get(func)
         if func in _RECURRENT and len(args) == 9:
             place = 5 if isinstance(args[3], bool) else 6

@@ -121,8 +121,11 @@ class StateGuard:
         if max_norm is not None:
             raise _renormalises(f"the embedding{self._name(weight)}")
 
-    def _check_replaced_data(self, tensor: Tensor, _: Tensor) -> None:
-        if entry := self._versions.get(id(tensor)):
+    def _check_replaced_data(self, tensor: Tensor, values: Tensor) -> None:
+        entry = self._versions.get(id(tensor))
+        if entry and not (
+            values.dtype == tensor.dtype and values.is_set_to(tensor)
+        ):  # an idle `to`
             raise _written(entry[0])
 
 

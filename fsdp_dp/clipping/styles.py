@@ -36,6 +36,10 @@ class Flat:
     def factors(self, norms: Tensor, bounds: Tensor | float) -> Tensor:
         return (bounds / norms).clamp_(max=1)
 
+    def negligible(self, groups: Sequence[Group]) -> float:
+        """Return a norm below which the factors hardly change."""
+        return min([_STABILITY, *(group.bound for group in groups)]) / 1000
+
     def votes(self, norms: Tensor) -> Tensor | None:
         """Return a statistic of the norms, to which each example adds at most ½, if one is used."""
         return None

@@ -39,6 +39,8 @@ class ClippedSum:
         self._trainable = parameters.trainable()
         self._groups = style.groups(self._trainable)
         self._device = graph.gradients[0].device
+        self._negligible = style.negligible(self._groups) / max(scale, 1e-30)
+        self.not_finite: set[int] = set()  # examples
         self.methods: dict[str, str] = {}
 
     def in_one_pass(self, open_intake: Callable[[], Intake]) -> None:
@@ -91,7 +93,8 @@ class ClippedSum:
     def _measure(
         self, groups: Sequence[Sequence[str]], gradients: dict[str, ParameterGradients]
     ) -> Measured:
-        measured = Measured(gradients, groups, self._graph.examples, self._device)
+        measured = Measured(gradients, groups, self._graph.examples, self._device, self._negligible)
+        self.not_finite |= measured.not_finite
         self.methods.update((name, gradient.method) for name, gradient in gradients.items())
         return measured
 

@@ -1,6 +1,7 @@
 """Hooks a model, and records each forward for `clipping.backward`."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,10 @@ from fsdp_dp.clipping.anchor import Anchors, Call
 from fsdp_dp.clipping.backward import Backward
 from fsdp_dp.clipping.blocks import Blocks
 from fsdp_dp.clipping.capture import Capture
-from fsdp_dp.clipping.inputs import Inputs, with_placeholder, without_placeholder
+from fsdp_dp.clipping.inputs import Inputs
 from fsdp_dp.clipping.origins import Origins
 from fsdp_dp.clipping.parameters import Parameters
+from fsdp_dp.clipping.placeholder import Placeholder, without_placeholder
 from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.state_guard import StateGuard
 from fsdp_dp.errors import UnsupportedModelError
@@ -37,7 +39,7 @@ class Tape:
         self._device = layout.ranks.device
         attributes = (value for module in model.modules() for value in vars(module).values())
         self._generators = [value for value in attributes if isinstance(value, torch.Generator)]
-        self._calls = 0
+        self._calls, self._placeholder = 0, Placeholder()
         self._recording: Recording | None = None
         self._inputs: Inputs | None = None  # of the forward that is running
         self._finished: Inputs | None = None
@@ -87,7 +89,7 @@ class Tape:
                     self._origins.add(buffer, lasting=True)
         self._after_gather(model)
         self._inputs = inputs = Inputs((args, kwargs))
-        arguments = with_placeholder((args, kwargs)) if inputs.empty else None
+        arguments = self._placeholder.put_into((args, kwargs)) if inputs.empty else None
         self.blocks.begin(replaying=self._replayed is not None)
         if self._replayed is None and (torch.is_grad_enabled() or model.training):
             self.capture.begin(inputs, first_steps=self.backward.schedule.covers(self.steps))
@@ -99,6 +101,12 @@ class Tape:
 
     def _stop_capture(self, *_: Any) -> None:
         self._forward.close()
+        if self._inputs is not None and self._inputs.empty and (error := sys.exception()):
+            error.add_note(
+                "This rank's batch was empty, so the model ran on a placeholder: an earlier "
+                "example fitted to this batch's shape, or else zeros. Make the model accept that, "
+                "or raise the batch size until no rank's share is empty."
+            )
         self._finished, self._inputs = self._inputs, None
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
@@ -116,8 +124,14 @@ class Tape:
             for use in uses:
                 use.input_sizes = sizes
             self._calls += 1
-            call = Call(self._calls, examples, inputs.sketch, uses, doubts, recording, chain)
-            output = self.anchors.attach(output, call)
+            if examples:
+                self._placeholder.remember(inputs.tensors, examples)
+            dtypes = {*(use.dtype for use in uses), *self.parameters.computed_in.values()}
+            share = self.backward.share(examples)
+            call = Call(
+                self._calls, examples, inputs.sketch, uses, doubts, recording, chain, dtypes, share
+            )
+            output = self.anchors.attach(output, call, self.backward.loss_scale is not None)
         return without_placeholder(output) if inputs.empty else output
 
     def _on_backward(self, arrivals: list[Any]) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from fsdp_dp.clipping.parts import Parts
 from fsdp_dp.clipping.routes import Route
 from fsdp_dp.clipping.rows import Listed, Rows
@@ -31,6 +33,7 @@ class Use:
     shared: bool = False  # its output is; See Note [Vocabulary]
     route: Route | None = None  # of the output's first axis
     size: int = 0  # the elements of the output and of the saved tensors
+    dtype: torch.dtype = torch.float32  # of the output
     checkpointed: bool = False
     input_sizes: tuple[int, ...] = ()  # of the model's arguments that hold the examples
 

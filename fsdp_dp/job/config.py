@@ -1,6 +1,7 @@
 """The job's settings: a YAML file, then KEY=VALUE overrides, checked as a whole."""
 
 import difflib
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.text import read_lines
+from fsdp_dp.precision.setting import Precision
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -21,6 +23,7 @@ BYTE_TRANSFORMER = "byte-transformer"
 PYTHON_REFERENCE = "builtin:python-reference"
 
 _NOISE_KEYS = ("target_epsilon", "noise_multiplier")
+_SHORT_KEYS = {"precision": "precision.dtype"}
 
 
 class _Section(BaseModel):
@@ -74,7 +77,45 @@ class ParallelConfig(_Section):
 
 
 class PrecisionConfig(_Section):
-    dtype: Literal["bf16", "bfloat16", "fp32", "float32"] = "bf16"
+    """The keys of the library's precision setting, which checks them. None is its default."""
+
+    dtype: Text | None = None  # the default is bf16
+    enabled: bool = True
+    fp16_type: Text | None = None
+    high_precision_layers: Text = (
+        "norms"  # name patterns or "norms", with commas between; or "none"
+    )
+    loss_scaling_factor: Annotated[float | str, Field(union_mode="left_to_right")] | None = None
+    initial_loss_scale: float | None = None
+    steps_per_increase: int | None = None
+    min_loss_scale: float | None = None
+    max_loss_scale: float | None = None
+    log_loss_scale: bool = False
+    max_gradient_norm: float | None = None
+    max_gradient_value: float | None = None
+    matmul_precision: Text | None = None
+    reduce_dtype: Text | None = None
+    accept_approximate_epsilon: bool = False
+
+    def setting(self) -> dict[str, Any]:
+        layers = [entry.strip() for entry in self.high_precision_layers.split(",")]
+        return self.model_dump() | {
+            "dtype": self.dtype or self.fp16_type or "bf16",
+            "high_precision_layers": [entry for entry in layers if entry != "none"],
+        }
+
+    def checked(self) -> Precision:
+        with warnings.catch_warnings(action="ignore"):  # the model's wrapper gives them
+            return Precision.read(self.setting())
+
+    @model_validator(mode="after")
+    def _check_setting(self) -> Self:
+        if self.checked().reduce_dtype != "float32" and not self.accept_approximate_epsilon:
+            raise ValueError(
+                f"with reduce_dtype {self.reduce_dtype}, ε is no true bound; reduce in fp32, or "
+                "set precision.accept_approximate_epsilon=true"
+            )
+        return self
 
 
 class Config(_Section):
@@ -139,6 +180,8 @@ def _parse(path: Path) -> dict[str, str | None]:
     def read(mapping: yaml.MappingNode, prefix: str) -> None:
         for name, node in mapping.value:
             key, place = f"{prefix}{name.value}", f"{path}, line {name.start_mark.line + 1}: "
+            if isinstance(node, yaml.ScalarNode):
+                key = _SHORT_KEYS.get(key, key)
             is_section = any(known.startswith(f"{key}.") for known in config_keys())
             if is_section and isinstance(node, yaml.MappingNode):
                 read(node, f"{key}.")
@@ -162,6 +205,7 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:
             raise JobError(
                 f"an override must be KEY=VALUE, such as train.steps=50, got {override!r}"
             )
+        key = _SHORT_KEYS.get(key, key)
         _require_known(key, "")
         given[key] = None if value == "null" else value
     return given

@@ -46,11 +46,11 @@ class Report:
         if self._folder is not None:
             print(message, flush=True)
 
-    def step(self, step: int, loss: float | None, learning_rate: float) -> None:
+    def step(self, step: int, loss: float | None, learning_rate: float, **more: float) -> None:
         """Log a step. An empty draw has no loss."""
         if self._folder is None:
             return
-        self._log(step=step, train_loss=loss, learning_rate=learning_rate)
+        self._log(step=step, train_loss=loss, learning_rate=learning_rate, **more)
         shown = "none" if loss is None else f"{loss:.3f}"
         if sys.stderr.isatty():
             self._bar = self._bar or tqdm(total=self._steps, unit="step")
@@ -75,7 +75,8 @@ class Report:
         partial.rename(self._folder / "model")
         record = {"version": FORMAT_VERSION, **privacy}
         (self._folder / "privacy.json").write_text(json.dumps(record, indent=2) + "\n")
-        self.say(f"epsilon = {privacy['epsilon']:.3f} at delta = {privacy['delta']:g}")
+        sign = "is approximately" if privacy["epsilon_is_approximate"] else "="
+        self.say(f"epsilon {sign} {privacy['epsilon']:.3f} at delta = {privacy['delta']:g}")
         if privacy["randomness"] == "seed":
             self.say("This run is seeded: its epsilon holds only while the seed stays secret.")
         self.say(

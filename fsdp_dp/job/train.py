@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
 from fsdp_dp.job.batches import IGNORED, Examples, collate
 from fsdp_dp.job.config import Config
+from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.language_models import LanguageModel, load_language_model
 from fsdp_dp.job.records import load_records
 from fsdp_dp.job.report import Report, prepare_output_dir
@@ -44,7 +44,6 @@ def train(config: Config, name: str) -> None:
 class _Job:
     def __init__(self, config: Config, name: str, device: torch.device) -> None:
         self.config, self.device = config, device
-        self.bf16 = config.precision.dtype in ("bf16", "bfloat16")
         records = load_records(config)
         if config.seed is not None:
             torch.manual_seed(
@@ -63,7 +62,7 @@ class _Job:
         config, report = self.config, self.report
         report.say(
             f"{config.model.name} on {dist.get_world_size()} x {self.device.type}, "
-            f"{config.parallel.strategy}, {config.precision.dtype}, "
+            f"{config.parallel.strategy}, {config.precision.checked().dtype}, "
             f"noise multiplier {self.optimizer.noise_multiplier:.3f}\n"
             f"{len(self.examples)} training records ({self.examples.cut} cut to "
             f"{config.data.max_length} tokens), {len(self.held_out)} held out"
@@ -71,21 +70,27 @@ class _Job:
         self._evaluate(0)
         self.model.module.train()
         schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
+        scale = self.optimizer.loss_scale
         for step, loss in zip(range(1, config.train.steps + 1), self._steps(), strict=False):
-            report.step(step, loss, float(schedule.get_last_lr()[0]))
+            more = {"loss_scale": scale} if config.precision.log_loss_scale else {}
+            report.step(step, loss, float(schedule.get_last_lr()[0]), **more)
+            scale = self.optimizer.loss_scale
             schedule.step()
         self._evaluate(config.train.steps)
+        if (dropped := self.optimizer.dropped_fraction) > 0:
+            report.say(f"{dropped:.1%} of rank 0's examples were not finite, and added nothing")
         state = _gathered_state(self.model.module)
         report.finish(lambda folder: self.model.save(state, folder), self._privacy_record())
 
     def _wrap(self, module: nn.Module) -> None:
-        if self.config.parallel.strategy == "ddp":
-            DPDDP(module.to(self.device), high_precision_layers=nn.LayerNorm)
-            return
-        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-        FSDP2Wrapper(
-            module, mp_policy=policy if self.bf16 else None, high_precision_layers=nn.LayerNorm
-        )
+        setting = self.config.precision.setting()
+        try:
+            if self.config.parallel.strategy == "ddp":
+                DPDDP(module.to(self.device), precision=setting)
+            else:
+                FSDP2Wrapper(module, precision=setting)
+        except ValueError as error:
+            raise JobError(str(error)) from None
 
     def _make_private(self, module: nn.Module) -> tuple[Any, ...]:
         train, privacy = self.config.train, self.config.privacy
@@ -119,9 +124,7 @@ class _Job:
         return (steps - done) / max(1, steps - warmup)
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        autocast = self.bf16 and self.config.parallel.strategy == "ddp"
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
-            return self.model.logits(inputs.to(self.device))
+        return self.model.logits(inputs.to(self.device))
 
     def _steps(self) -> Iterator[float | None]:
         """Take optimizer steps for as long as asked, and yield each one's mean loss."""
@@ -160,8 +163,10 @@ class _Job:
 
     def _privacy_record(self) -> dict[str, Any]:
         train, privacy = self.config.train, self.config.privacy
+        rounded = self.config.precision.checked().reduce_dtype != "float32"
         return {
             "epsilon": self.engine.get_epsilon(privacy.delta),
+            "epsilon_is_approximate": rounded and dist.get_world_size() > 1,
             "delta": privacy.delta,
             "steps": train.steps,
             "noise_multiplier": self.optimizer.noise_multiplier,

@@ -9,15 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_dp import torch_compat
+from fsdp_dp.parallel.cap import Cap
 from fsdp_dp.parallel.layout import Layout, Slice
 from fsdp_dp.parallel.ranks import Axis, Ranks
+from fsdp_dp.parallel.wire import Wire
 from fsdp_dp.precision.dtypes import wide
 
 # Elements in a bucket of unsharded parameters. One bucket travels while the next is noised.
 _BUCKET_SIZE = 2**23
 
 # Counts that travel behind a bucket's sums, which spares DP-DDP a collective.
-_COUNTS = 3
+_COUNTS = 4
 
 # Adds noise in place to (the flat values, the parameter's name, the index of the first value).
 AddNoise = Callable[[Tensor, str, int], None]
@@ -63,10 +65,9 @@ class _Bucket:
             rows.copy_(flat.view(rows.shape))
         return packed
 
-    def add_own_noise(self, add_noise: AddNoise) -> None:
-        """Noise this rank's share of the bucket, so that the holders' sum is noised just once."""
-        low = len(self.sum) * self.holders.index // self.holders.size
-        high = len(self.sum) * (self.holders.index + 1) // self.holders.size
+    def add_noise(self, add_noise: AddNoise, share: int = 0, shares: int = 1) -> None:
+        """Noise one of several equal shares of the bucket."""
+        low, high = (len(self.sum) * number // shares for number in (share, share + 1))
         for piece, offset in self.placed():
             begin, end = max(low, offset), min(high, offset + piece.size)
             if begin < end:
@@ -79,8 +80,8 @@ class Intake:
     All ranks that share a sharded model must call `send` and `close` together.
     """
 
-    def __init__(self, buckets: list[_Bucket]) -> None:
-        self._carrier = buckets[0]
+    def __init__(self, buckets: list[_Bucket], wire: Wire) -> None:
+        self._carrier, self._wire = buckets[0], wire
         self._unsent = buckets[::-1]
         self._local = {
             piece.name: bucket.sum[offset : offset + piece.size]
@@ -121,7 +122,8 @@ class Intake:
 
     def _start(self, bucket: _Bucket, take: _Take) -> None:
         assert bucket.shards.group is not None
-        packed, received = bucket.pack(take), torch.empty_like(bucket.sum)
+        packed = self._wire.encode(bucket.pack(take))
+        received = torch.empty_like(packed[0])
         self._land()
         work = torch_compat.start_reduce_scatter(received, packed.view(-1), bucket.shards.group)
         self._travelling = (work, bucket, received)
@@ -130,7 +132,7 @@ class Intake:
         if self._travelling is not None:
             (work, bucket, received), self._travelling = self._travelling, None
             work.wait()
-            bucket.sum.add_(received)
+            self._wire.add_decoded(bucket.sum, received)
 
 
 class Accumulator:
@@ -144,17 +146,17 @@ class Accumulator:
         self._layout = layout
         self._buckets: list[_Bucket] = []
 
-    def open_intake(self) -> Intake:
-        return Intake(self._open_buckets())
+    def open_intake(self, wire: Wire) -> Intake:
+        return Intake(self._open_buckets(), wire)
 
     @torch.no_grad()
     def release(
-        self, add_noise: AddNoise, divisor: float, counts: tuple[int, int]
+        self, add_noise: AddNoise, divisor: float, counts: Sequence[int], wire: Wire, cap: Cap
     ) -> tuple[Sequence[int], Tensor]:
         """Write (sum over all ranks + noise) / `divisor` to each trainable parameter's `grad`.
 
-        Every element is noised exactly once, whether or not any example touched it. Return the
-        sums of `counts` over all ranks, and that of the votes, which the caller must noise.
+        Every element is noised exactly once, whether or not any example touched it, and only then
+        held to `cap`. Return the sums of `counts` over all ranks, and that of the votes, un-noised.
         """
         buckets, self._buckets = self._open_buckets(), []
         carrier, alone = buckets[0], self._layout.ranks.size == 1
@@ -162,19 +164,14 @@ class Accumulator:
             carrier.counts[:-1].copy_(torch.tensor(counts))
         if carrier.shards.size > 1:
             dist.all_reduce(carrier.counts, group=carrier.shards.group)
-        works = []
+        if wire.dtype is None:
+            _sum_with_noise(buckets, add_noise)
+        else:
+            _sum_rounded_then_noise(buckets, add_noise, wire)
         for bucket in buckets:
-            bucket.add_own_noise(add_noise)
-            work: Any = None
-            for group in bucket.holders.groups:
-                if work is not None:
-                    work.wait()
-                work = dist.all_reduce(bucket.message, group=group, async_op=True)
-            works.append(work)
-        for bucket, work in zip(buckets, works, strict=True):
-            if work is not None:
-                work.wait()
             bucket.sum.div_(divisor)
+        cap.apply_([(bucket.sum, bucket.travels) for bucket in buckets], self._layout.ranks)
+        for bucket in buckets:
             for piece, offset in bucket.placed():
                 piece.parameter.grad = piece.as_gradient(bucket.sum[offset : offset + piece.size])
         return counts if alone else carrier.counts[:-1].long().tolist(), carrier.counts[-1]
@@ -196,6 +193,39 @@ class Accumulator:
                 "change requires_grad after optimizer.step() and before the next forward"
             )
         return self._buckets
+
+
+def _sum_with_noise(buckets: list[_Bucket], add_noise: AddNoise) -> None:
+    """Sum over the holders, each of which noises its share first."""
+    works = []
+    for bucket in buckets:
+        bucket.add_noise(add_noise, bucket.holders.index, bucket.holders.size)
+        works.append(_start_sum(bucket.message, bucket.holders))
+    for work in filter(None, works):
+        work.wait()
+
+
+def _sum_rounded_then_noise(buckets: list[_Bucket], add_noise: AddNoise, wire: Wire) -> None:
+    """Sum over the holders in half precision. Each then adds all the noise, which stays fp32."""
+    sent = [wire.encode(b.sum) if b.holders.size > 1 else b.sum for b in buckets]
+    works = [_start_sum(values, b.holders) for values, b in zip(sent, buckets, strict=True)]
+    counted = _start_sum(buckets[0].counts, buckets[0].holders)
+    for bucket, values, work in zip(buckets, sent, works, strict=True):
+        if work is not None:
+            work.wait()
+            wire.add_decoded(bucket.sum.zero_(), values)
+        bucket.add_noise(add_noise)
+    if counted is not None:
+        counted.wait()
+
+
+def _start_sum(values: Tensor, holders: Ranks) -> Any:
+    work: Any = None
+    for group in holders.groups:
+        if work is not None:
+            work.wait()
+        work = dist.all_reduce(values, group=group, async_op=True)
+    return work
 
 
 def _group(slices: list[Slice]) -> Iterator[list[Slice]]:

@@ -1,6 +1,6 @@
 """DPDDP: a whole copy of the model on every rank."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -14,14 +14,9 @@ from fsdp_dp.parallel.ranks import (
     communication_device,
     require_process_group,
 )
-from fsdp_dp.precision.dtypes import HALF
-from fsdp_dp.precision.layers import (
-    compute_in_fp32,
-    is_norm,
-    outermost,
-    widen_inputs_under_autocast,
-)
-from fsdp_dp.selection import Selection, select_modules
+from fsdp_dp.precision.layers import choose_layers
+from fsdp_dp.precision.models import set_up_whole
+from fsdp_dp.precision.setting import Precision
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,7 +26,8 @@ _REPLICAS: WeakKeyDictionary[nn.Module, Axis] = WeakKeyDictionary()
 def DPDDP(
     model: M,
     *,
-    high_precision_layers: Selection = (),
+    precision: Any = None,
+    high_precision_layers: Any = (),
     process_group: dist.ProcessGroup | None = None,
 ) -> M:
     """Replicate `model` for private training, in place, starting from rank 0's weights.
@@ -41,24 +37,18 @@ def DPDDP(
 
     Args:
         model: The model, already on this rank's device.
-        high_precision_layers: Types, names or modules that compute in fp32 and hand their output
-            on in the surrounding precision.
+        precision: A dtype, its name, or a dict of the keys in docs/precision.md.
+        high_precision_layers: Types, name patterns, modules, predicates or "norms". These layers
+            compute in fp32, and hand their output on in the surrounding precision.
         process_group: The ranks that train together. The default is all of them.
     """
     require_process_group("DPDDP")
     require_unwrapped(model, "DPDDP")
-    layers = outermost(select_modules(model, high_precision_layers, "high_precision_layers"))
+    setting, layers = Precision.read(precision), choose_layers(model, high_precision_layers)
     replicas = Axis(process_group or dist.group.WORLD)
     adopt_first_ranks_state(model, Ranks(communication_device(model, process_group), replicas))
 
-    for layer in layers:
-        if any(parameter.dtype in HALF for parameter in layer.parameters()):
-            layer.float()
-        compute_in_fp32(layer)
-    covered = {part for layer in layers for part in layer.modules()}
-    for module in model.modules():
-        if module not in covered and is_norm(module):
-            widen_inputs_under_autocast(module)
+    set_up_whole(model, setting, layers)
     _REPLICAS[model] = replicas
     return model
 

@@ -1,7 +1,7 @@
 """FSDP2Wrapper: the model's parameters split over the ranks, block by block."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from fsdp_dp import torch_compat
 from fsdp_dp.parallel.blocks import find_blocks, has_forward, self_contained
 from fsdp_dp.parallel.ddp import require_unwrapped
 from fsdp_dp.parallel.ranks import (
@@ -19,8 +18,10 @@ from fsdp_dp.parallel.ranks import (
     communication_device,
     require_process_group,
 )
+from fsdp_dp.precision import models
 from fsdp_dp.precision.dtypes import HALF
-from fsdp_dp.precision.layers import compute_in_fp32, outermost
+from fsdp_dp.precision.layers import compute_in_fp32
+from fsdp_dp.precision.setting import Precision
 from fsdp_dp.selection import Selection, select_modules
 
 M = TypeVar("M", bound=nn.Module)
@@ -32,10 +33,11 @@ def FSDP2Wrapper(
     model: M,
     *,
     mp_policy: MixedPrecisionPolicy | None = None,
-    high_precision_layers: Selection | None = None,
+    precision: Any = None,
+    high_precision_layers: Any = None,
     blocks: Selection | None = None,
     mesh: DeviceMesh | None = None,
-    opacus_high_precision_layers: Selection | None = None,
+    opacus_high_precision_layers: Any = None,
 ) -> M:
     """Shard `model` with FSDP2, in place, starting from rank 0's weights.
 
@@ -44,8 +46,10 @@ def FSDP2Wrapper(
     Args:
         model: The model, on the CPU or on this rank's device.
         mp_policy: The dtypes to compute in. The default is the parameters' own.
-        high_precision_layers: Types, names or modules that compute in fp32 and hand their output
-            on in the policy's `param_dtype`.
+        precision: A dtype or its name, in place of `mp_policy`, or a dict of the keys in
+            docs/precision.md.
+        high_precision_layers: Types, name patterns, modules, predicates or "norms". These layers
+            compute in fp32, and hand their output on in the compute dtype.
         blocks: Types, names or modules that are each gathered and freed as one. The default is
             the entries of the model's outermost `ModuleList`s and `Sequential`s.
         mesh: The ranks to shard over, or (replicas, shards) for HSDP. The default is all ranks.
@@ -53,32 +57,32 @@ def FSDP2Wrapper(
     """
     require_process_group("FSDP2Wrapper")
     require_unwrapped(model, "FSDP2Wrapper")
-    policy = MixedPrecisionPolicy() if mp_policy is None else mp_policy
-    if not isinstance(policy, MixedPrecisionPolicy):
-        raise TypeError(
-            f"mp_policy must be a torch.distributed.fsdp.MixedPrecisionPolicy, got {policy!r}"
-        )
+    device = (
+        torch.device(mesh.device_type) if mesh is not None else communication_device(model, None)
+    )
+    policy, setting = _read_precision(mp_policy, precision, device)
     if high_precision_layers is None:
         high_precision_layers = opacus_high_precision_layers or ()
     elif opacus_high_precision_layers is not None:
         raise ValueError("pass high_precision_layers or opacus_high_precision_layers, not both")
-    layers = outermost(select_modules(model, high_precision_layers, "high_precision_layers"))
-    if policy.param_dtype in HALF:
-        # A frozen batch norm's statistics stay fp32, so its weights must too.
-        layers = outermost([*layers, *filter(torch_compat.is_batch_norm, model.modules())])
-    if policy.param_dtype not in HALF and all(p.dtype not in HALF for p in model.parameters()):
+    half = policy.param_dtype in HALF
+    layers = models.high_precision_layers(model, setting, high_precision_layers, half)
+    if not half and all(p.dtype not in HALF for p in model.parameters()):
         apart = []  # they are gathered in full precision anyway
     else:
         apart = _with_own_parameters(layers, model)
     chosen = _choose_blocks(model, blocks)
     if mesh is None:
-        mesh = init_device_mesh(communication_device(model, None).type, (dist.get_world_size(),))
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     elif mesh.ndim == 2 and mesh.mesh_dim_names is None:  # FSDP2 insists on names
         names = ("replicas", "shards")
         groups = mesh.get_all_groups()
         mesh = DeviceMesh.from_group(groups, mesh.device_type, mesh.mesh, mesh_dim_names=names)
     adopt_first_ranks_state(model, Ranks.of_mesh(mesh))
 
+    if policy.param_dtype is not None and not setting.mixed:
+        models.store_in(policy.param_dtype, model, layers)
+    models.adopt(model, setting)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             # cuDNN would move the gathered weights to memory of its own, which FSDP2 never fills.
@@ -95,6 +99,27 @@ def FSDP2Wrapper(
         _Fp32Group(apart).attach(model, mesh)
     model.register_forward_hook(_reshard_after_evaluation)
     return model
+
+
+def _read_precision(
+    policy: MixedPrecisionPolicy | None, given: Any, device: torch.device
+) -> tuple[MixedPrecisionPolicy, Precision]:
+    """Return the policy and the setting, each completed by the other."""
+    if policy is None:
+        setting = models.for_device(Precision.read(given), device)
+        return MixedPrecisionPolicy(models.half_dtype(setting), torch.float32), setting
+    if not isinstance(policy, MixedPrecisionPolicy):
+        raise TypeError(
+            f"mp_policy must be a torch.distributed.fsdp.MixedPrecisionPolicy, got {policy!r}"
+        )
+    keys = {} if given is None else dict(given) if isinstance(given, Mapping) else {"dtype": given}
+    if any(keys.get(key) is not None for key in ("dtype", "fp16_type", "enabled")):
+        raise ValueError("give the dtype in mp_policy or in precision, not in both")
+    if keys and policy.param_dtype in HALF:
+        keys["dtype"] = policy.param_dtype
+    if policy.reduce_dtype in HALF:
+        keys.setdefault("reduce_dtype", policy.reduce_dtype)
+    return policy, Precision.read(keys)
 
 
 def _leave_in_place() -> None:

@@ -14,6 +14,7 @@ from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ddp import replicas_of
 from fsdp_dp.parallel.fsdp import fsdp_units
 from fsdp_dp.parallel.ranks import Axis, Ranks, communication_device
+from fsdp_dp.precision.dtypes import narrowed
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Slice:
         """Return the flat `values` of this slice as a tensor that can be the parameter's `grad`."""
         whole: Tensor = self.parameter
         local = whole.to_local() if isinstance(whole, DTensor) else whole
-        gradient = values.view(local.shape).to(local.device, local.dtype)
+        gradient = narrowed(values, local.dtype).view(local.shape).to(local.device)
         if not local.is_contiguous():  # fused optimizers need the parameter's memory format
             gradient = local.new_empty_strided(local.shape, local.stride()).copy_(gradient)
         if not isinstance(whole, DTensor):
@@ -56,6 +57,10 @@ class Layout:
         ]
         # The modules on whose call FSDP2 puts other parameter objects in place.
         self.gathering_modules = [m for m in model.modules() if isinstance(m, FSDPModule)]
+
+    @property
+    def sharded(self) -> bool:
+        return bool(self._units)
 
     def reshard(self) -> None:
         """Free any gathered parameters, so that the next forward sees the current weights."""

@@ -22,6 +22,14 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF else tensor
 
 
+def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `values` in `dtype`, rounded towards zero, so that none grows or overflows."""
+    rounded = values.to(dtype)
+    if dtype in HALF and values.dtype not in HALF:
+        rounded.view(torch.int16).sub_((rounded.abs() > values.abs()).to(torch.int16))
+    return rounded
+
+
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
     """Return `tree` with its floating-point tensors in `dtype`."""
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, tree)

@@ -1,5 +1,6 @@
 """Runs chosen layers in fp32 inside a model that computes in half precision."""
 
+import inspect
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -8,16 +9,45 @@ import torch
 from torch import nn
 
 from fsdp_dp.precision.dtypes import HALF, autocast_dtype, cast_floats, widen
+from fsdp_dp.selection import select_modules
 from fsdp_dp.trees import map_tensors, tensors_in
 
 # Model libraries define their own classes, such as LlamaRMSNorm, with no common base.
 _NORM_CLASS = re.compile(r"(Layer|RMS|Group|Instance)Norm(\dd)?$")
+_ANY_NORM = re.compile(r"Norm(?![a-z])")
 
 
 def is_norm(module: nn.Module) -> bool:
     """Tell whether `module` normalises each example by its own statistics."""
     is_leaf = next(module.children(), None) is None
-    return is_leaf and any(_NORM_CLASS.search(kind.__name__) for kind in type(module).__mro__)
+    return is_leaf and any(map(_NORM_CLASS.search, _class_names(module)))
+
+
+def choose_layers(model: nn.Module, selection: Any) -> list[nn.Module]:
+    """Return the modules that `high_precision_layers` picks.
+
+    It holds types, name patterns, modules, "norms", and predicates of a module or (name, module).
+    """
+    single = not isinstance(selection, Iterable) or isinstance(selection, str | nn.Sequential)
+    named, picked = list(model.named_modules())[1:], []
+    for entry in [selection] if single else selection:
+        if isinstance(entry, str) and entry == "norms":
+            leaves = (module for _, module in named if next(module.children(), None) is None)
+            picked += [m for m in leaves if any(map(_ANY_NORM.search, _class_names(m)))]
+        elif callable(entry) and not isinstance(entry, type | nn.Module):
+            needed = [
+                p for p in inspect.signature(entry).parameters.values() if p.default is p.empty
+            ]
+            picked += [m for name, m in named if (entry(name, m) if len(needed) == 2 else entry(m))]
+        else:
+            picked += select_modules(model, [entry], "high_precision_layers", any_depth=True)
+    return picked
+
+
+def _class_names(module: nn.Module) -> list[str]:
+    # A parametrization such as weight norm is a module too, but one that computes a weight.
+    kinds = type(module).__mro__
+    return [] if "parametriz" in kinds[0].__module__ else [kind.__name__ for kind in kinds]
 
 
 def outermost(layers: Iterable[nn.Module]) -> list[nn.Module]:

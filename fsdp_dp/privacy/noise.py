@@ -37,10 +37,10 @@ class Noise:
 
         return add_noise
 
-    def noised_count(self, count: float, std: float) -> float:
+    def noised_count(self, name: str, count: float, std: float) -> float:
         """Return `count` with the latest step's noise for it, which every rank computes alike."""
         value = torch.tensor([count], dtype=torch.float64, device="cpu")
-        key = self._key.derive(".count")  # no parameter's name starts with a dot
+        key = self._key.derive(f".{name}")  # no parameter's name starts with a dot
         gaussian.add_gaussian_(value, std, key, self._steps - 1, 0)
         return float(value)
 

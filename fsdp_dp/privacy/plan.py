@@ -16,18 +16,25 @@ class Plan:
     data_size: int
     poisson: bool
     loss_reduction: str
-    count_noise_multiplier: float | None = None  # of a count that is released with the gradient
+    count_noise_multiplier: float | None = None  # of adaptive clipping's count
 
     @property
     def sample_rate(self) -> float:
         return self.batch_size / self.data_size
 
     @property
-    def gradient_noise_multiplier(self) -> float:
-        """The gradient's σ, at which it and the count are one mechanism: σ⁻² = Σ σᵢ⁻²."""
-        if self.count_noise_multiplier is None or self.noise_multiplier == 0:
+    def overflow_noise_multiplier(self) -> float:
+        """Of the count of overflows, where a step has one. It costs 0.5% to 6% more noise."""
+        rest = self.gradient_noise_multiplier(counts_overflows=False)
+        return min(max(self.batch_size / 20, 3 * rest), 10 * rest)
+
+    def gradient_noise_multiplier(self, counts_overflows: bool) -> float:
+        """Return the σ at which the gradient and the counts are one mechanism: σ⁻² = Σ σᵢ⁻²."""
+        counts = [] if self.count_noise_multiplier is None else [self.count_noise_multiplier]
+        counts += [self.overflow_noise_multiplier] if counts_overflows else []
+        if not counts or self.noise_multiplier == 0:
             return self.noise_multiplier
-        return (self.noise_multiplier**-2 - self.count_noise_multiplier**-2) ** -0.5
+        return (self.noise_multiplier**-2 - sum(sigma**-2 for sigma in counts)) ** -0.5
 
     @property
     def divisor(self) -> int:

@@ -1,16 +1,21 @@
 """One example adds at most the bound, whatever it holds."""
 
+import warnings
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.data import TensorDataset
 
+from fsdp_dp import PrivacyEngine
 from fsdp_dp.clipping.gradients import ExampleGradients
 from fsdp_dp.clipping.parts import Factors
 from tests.support import models, reference
 from tests.support.models import Composed
-from tests.support.training import assert_exact, classify, private_sums
+from tests.support.pool import device
+from tests.support.training import assert_exact, classify, private_sums, privatise, wrap
 
 
 def difference(model, x, y, criterion=None):
@@ -19,27 +24,59 @@ def difference(model, x, y, criterion=None):
     return (scores[:, 0] - scores[:, 1]).mean()
 
 
-@settings(max_examples=80)
-@given(
-    gap=st.sampled_from([0, 1e-7, 1e-4, 1e-2, 0.1, 0.3, 1]),
-    exponent=st.sampled_from([-20, -3, 0, 3, 10, 20]),
-    width=st.sampled_from([2, 64]),
-    bf16=st.booleans(),
-    seed=st.integers(0, 1000),
-)
-def test_near_equal_items(gap, exponent, width, bf16, seed):
+def near_equal_items(mode, strategy, gap, exponent, width, bound, seed, loud):
+    """Return the norms of one example's updates, its true norm, and whether it was dropped."""
     torch.manual_seed(seed)
     item = torch.randn(1, 1, width)
     x = torch.cat([item, item * (1 + gap * torch.randn(width))], 1) * 10.0**exponent
-    y = torch.randn(1, width)
-    if bf16:
-        x, y = x.bfloat16().float(), y.bfloat16().float()
-    bound = 1e-3
+    y = torch.randn(1, width) * 10.0**loud
+    dtype = {"bf": torch.bfloat16, "fp": torch.float16}[mode[:2]] if "16" in mode else torch.float32
+    x, y = x.to(dtype).float(), y.to(dtype).float()
     true_norm = float(y.double().norm() * (x[0, 0].double() - x[0, 1].double()).norm())
-    for update in private_sums(nn.Linear(width, width), x, y, bound, bf16=bf16, loss=difference):
-        assert reference.norm(update) <= 1.001 * bound
-        if true_norm > 2 * bound and gap >= 1e-4:
-            assert reference.norm(update) >= 0.99 * bound
+    setting = {"dtype": mode, "loss_scaling_factor": 1}
+    options = (
+        {"private": {"precision": setting}} if strategy == "single" else {"precision": setting}
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = nn.Linear(width, width, bias=False)
+        updates = private_sums(model, x, y, bound, strategy, loss=difference, **options)
+    return [reference.norm(update) for update in updates], true_norm, bool(caught)
+
+
+@pytest.mark.parametrize("strategy", ["single", "fsdp"])
+@settings(max_examples=250)
+@given(
+    mode=st.sampled_from(["fp32", "bf16-mixed", "bf16-true", "fp16-mixed"]),
+    gap=st.sampled_from([0, 1e-7, 1e-4, 1e-2, 1e-2, 0.1, 0.1, 1]),
+    exponent=st.sampled_from([-24, -20, -10, -3, 0, 0, 3, 10, 20]),
+    loud=st.sampled_from([0, 0, -20, 17]),
+    width=st.sampled_from([2, 64]),
+    bound=st.sampled_from([1e-3, 1e-3, 1e-9, 1e-22, 1e12]),
+    seed=st.integers(0, 1000),
+)
+def test_near_equal_items(pool, strategy, mode, gap, exponent, width, bound, seed, loud):
+    case = (mode, strategy, gap, exponent, width, bound, seed, loud)
+    found = (
+        near_equal_items(*case) if strategy == "single" else pool.run(1, near_equal_items, *case)[0]
+    )
+    norms, true_norm, dropped = found
+    assert max(norms) <= 1.001 * bound
+    if dropped:
+        assert max(norms) == 0
+        assert "fp16" in mode or exponent + loud > 30
+    elif gap >= 1e-4 and true_norm > 1e-30:
+        assert min(norms) >= 0.99 * min(bound, true_norm)
+
+
+@pytest.mark.parametrize("mode", ["bf16-mixed", "bf16-true", "fp16-mixed"])
+@settings(max_examples=10)
+@given(build=st.sampled_from([models.mlp, models.convnet, models.llama]), pick=st.integers(0, 7))
+def test_an_ordinary_example_loses_at_most_a_hundredth(mode, build, pick):
+    model, x, y = build()
+    setting = {"dtype": mode, "loss_scaling_factor": 1}
+    for update in private_sums(model, x[[pick]], y[[pick]], 0.01, private={"precision": setting}):
+        assert 0.0099 <= reference.norm(update) <= 0.01001
 
 
 def test_an_ill_conditioned_example_among_others_is_exact():
@@ -59,6 +96,40 @@ def test_a_non_finite_example_adds_nothing(poison):
         updates = private_sums(model, x, y, 0.5)
     for update in updates:
         reference.assert_matches(update, reference.clipped_sum(gradients, 0.5), 1e-5)
+
+
+def test_an_infinite_loss_with_a_finite_gradient_adds_nothing():
+    def run(x, y):
+        private = {"criterion": nn.L1Loss()}
+        return private_sums(model, x, y, 0.5, loss=lambda m, x, y, c: c(m(x), y), private=private)
+
+    model, (x, y) = nn.Linear(4, 4), torch.randn(2, 5, 4)
+    y[0, 0] = torch.inf
+    with pytest.warns(UserWarning, match="not finite"):
+        torch.testing.assert_close(run(x, y), run(x[1:], y[1:]))
+
+
+def test_a_run_that_drops_most_examples_is_noised_charged_and_loud():
+    model, x, y = models.mlp()
+    x[1:] = torch.nan
+    engine = PrivacyEngine(secure_mode=True)
+    model, optimizer, criterion, loader = privatise(
+        wrap(model, "single"),
+        TensorDataset(x, y),
+        batch_size=8,
+        engine=engine,
+        noise_multiplier=1.0,
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for x, y in (batch for _ in range(8) for batch in loader):
+            classify(model, x.to(device()), y.to(device()), criterion).backward()
+            optimizer.step()
+    alarms = [str(w.message)[:11] for w in caught if w.category is RuntimeWarning]
+    assert alarms == ["For 2 steps", "For 4 steps", "For 8 steps"]
+    assert optimizer.dropped_fraction == 7 / 8
+    assert engine.get_epsilon(1e-5) > 15
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
 def test_the_norm_of_a_large_parameter_does_not_drift():

@@ -41,7 +41,7 @@ def test_one_warning_names_the_parameters_and_the_cost():
     assert "once more for every example" in str(warning.message)
 
 
-@pytest.mark.filterwarnings("ignore:An example's gradient is not finite")
+@pytest.mark.filterwarnings("ignore:An example's loss or gradient is not finite")
 @pytest.mark.parametrize("strategy", ["single", "fsdp"])
 @pytest.mark.parametrize(
     "case",
@@ -64,7 +64,7 @@ def test_an_example_that_is_not_finite_leaves_the_others_alone(pool, case, strat
         reference.assert_matches(update, reference.clipped_sum(gradients, 0.5), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:An example's gradient is not finite")
+@pytest.mark.filterwarnings("ignore:An example's loss or gradient is not finite")
 def test_setting_an_example_aside_keeps_the_others_dropout():
     model, (x, y) = zoo.build("custom_function").insert(0, nn.Dropout()), batch()
     y[0] = -100

@@ -32,7 +32,7 @@ def test_only_two_steps_are_probed_whatever_the_later_shapes():
         classify(model, x, y, criterion).backward()
         optimizer.step()
         counts.append(len(backwards))
-    assert counts == [6, 6, 1, 1, 1, 1]
+    assert counts == [7, 7, 1, 1, 1, 1]
 
 
 def test_probing_leaves_randomness_and_input_gradients_alone():

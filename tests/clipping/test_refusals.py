@@ -80,6 +80,16 @@ def test_mixing_too_faint_to_change_an_output():
     refuse_and_keep_weights(model, r"linear on a\.weight.*mixes examples")
 
 
+def normalised_in_the_backward(m, x):
+    h = m.a(x)
+    h.register_hook(lambda gradient: gradient / gradient.norm().clamp(min=1))
+    return m.b(h)
+
+
+def test_mixing_in_the_backward():
+    refuse_and_keep_weights(composed(normalised_in_the_backward), r"a\.weight.* not proportional")
+
+
 def test_mixing_beside_an_example_that_is_not_finite():
     def loss(model, x, y, criterion):
         x[0, 0, 0] = torch.nan

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
+from fsdp_dp.precision.dtypes import widen
 from tests.support import reference
 from tests.support.pool import device
 
@@ -112,7 +113,9 @@ def private_sums(
             value.backward()
         optimizer.step()
         named = model.named_parameters()
-        sums.append({name: whole(p.grad) * len(x) for name, p in named if p.grad is not None})
+        sums.append(
+            {name: widen(whole(p.grad)) * len(x) for name, p in named if p.grad is not None}
+        )
     assert not general or "general" in optimizer.tape.backward.methods.values()
     return sums
 

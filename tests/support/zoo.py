@@ -260,6 +260,11 @@ def layers_on_a_parameter(m, x):
     return x * m.a(m.norm(m.latents))
 
 
+@case(a=linear)
+def a_cast_that_changes_nothing(m, x):
+    return m.a.to(m.a.weight.dtype)(x)
+
+
 @case(a=linear, b=linear)
 def reordered_examples(m, x):
     return m.b(m.a(x.flip(0)).flip(0))

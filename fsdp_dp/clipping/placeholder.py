@@ -1,0 +1,50 @@
+"""Lets a model run on a batch of no examples.
+
+Many models cannot reshape an empty tensor, and a sharded one must run on every rank. So it runs on
+a placeholder, whose output and gradient are discarded.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.trees import map_tensors, tensors_in
+
+
+class Placeholder:
+    """The latest call's first example, as zeros are not a valid input to every model."""
+
+    def __init__(self) -> None:
+        self._rows: list[Tensor | None] = []
+
+    def remember(self, tensors: list[Tensor], examples: int) -> None:
+        self._rows = [
+            t.detach()[:1].clone() if t.shape[:1] == (examples,) else None for t in tensors
+        ]
+
+    def put_into(self, arguments: Any) -> Any:
+        """Return an empty batch's arguments with one example."""
+        tensors = list(tensors_in(arguments))
+        rows = self._rows if len(self._rows) == len(tensors) else [None] * len(tensors)
+        pairs = [(t, r) for t, r in zip(tensors, rows, strict=True) if t.shape[:1] == (0,)]
+        known = {id(t): r for t, r in pairs if r is not None and r.dim() == t.dim() and r.numel()}
+        resized = any(r.shape[1:] != t.shape[1:] for t, r in pairs if r is not None)
+
+        def fill(tensor: Tensor) -> Tensor:
+            if tensor.shape[:1] != (0,):
+                return tensor
+            if (row := known.get(id(tensor))) is None:
+                return tensor.new_zeros(1, *tensor.shape[1:])
+            for axis, size in list(enumerate(tensor.shape))[1:]:  # cut, or repeat the last
+                places = torch.arange(size, device=row.device).clamp_(max=row.shape[axis] - 1)
+                row = row.index_select(axis, places)
+            is_length = resized and row.dim() == 1 and row.dtype in (torch.int32, torch.int64)
+            return (row.clamp(max=1) if is_length else row).to(tensor, copy=True)
+
+        return map_tensors(fill, arguments)
+
+
+def without_placeholder(output: Any) -> Any:
+    """Return the output for an empty batch, given that for its placeholder."""
+    return map_tensors(lambda tensor: tensor[:0] if tensor.dim() else tensor, output)
