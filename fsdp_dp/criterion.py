@@ -53,9 +53,16 @@ class PrivateCriterion:
         if call and examples > 1 and self._schedules[operations].covers(self._tape.steps):
             self._refuse_mixing(losses)
             self._schedules[operations].done(self._tape.steps)
-        if call:  # such a loss may have a finite gradient, which must not count either
-            losses = losses * torch.ones_like(losses).where(losses.isfinite(), torch.nan)
-        return losses.mean() if self._loss_reduction == "mean" else losses.sum()
+        if call is None:
+            return losses.mean() if self._loss_reduction == "mean" else losses.sum()
+        # A loss that is not finite may have a finite gradient, which must not count either.
+        call.spoilt.append(~losses.isfinite())
+        losses = losses * torch.ones_like(losses).masked_fill_(call.spoilt[-1], torch.nan)
+        return (
+            self._tape.anchors.mean(losses, call)
+            if self._loss_reduction == "mean"
+            else losses.sum()
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name == "original":

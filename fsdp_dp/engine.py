@@ -151,7 +151,8 @@ class PrivacyEngine:
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
-        refuse_unusable(optimizer, layout)
+        setting = setting_for(module, precision, layout.sharded)
+        refuse_unusable(optimizer, layout, setting)
         adaptive = {
             "target_unclipped_quantile": target_unclipped_quantile,
             "clipbound_learning_rate": clipbound_learning_rate,
@@ -159,7 +160,6 @@ class PrivacyEngine:
             "max_clipbound": max_clipbound,
             "unclipped_num_std": unclipped_num_std,
         }
-        setting = setting_for(module, precision, layout.sharded)
         style = choose_style(module, clipping, max_grad_norm, adaptive)
         sigma = check.non_negative("noise_multiplier", noise_multiplier)
         plan = Plan(
@@ -207,6 +207,9 @@ class PrivacyEngine:
         )
         if module in _TAPES and (earlier := _TAPES[module]()) is not None:
             earlier.detach()
+            if earlier.backward.loss_scale and private.tape.backward.loss_scale:
+                private.tape.backward.loss_scale.load(earlier.backward.loss_scale.state())
+        private.tape.plain_loss = criterion is None
         _TAPES[module] = weakref.ref(private.tape)
         self._latest = (weakref.ref(private.tape), clipping)
 

@@ -164,7 +164,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         add_noise = noise.next_step(plan.gradient_noise_multiplier(counted) * self._style.bound)
         cap = Cap(self._precision.max_gradient_norm, self._precision.max_gradient_value)
         (*totals, overflows), votes = self._accumulator.release(
-            add_noise, plan.divisor, (*tally, self._dropped.in_step), self._wire(), cap
+            add_noise, plan.divisor, (*tally, self._dropped.overflows_in_step), self._wire(), cap
         )
         self._ledger.charge(Tally(*totals))
         if (sigma := plan.count_noise_multiplier) is not None:
@@ -179,7 +179,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
                 self._scalers_counts.append(count)
             if scale is not None and scale.dynamic:
                 scale.observe(*count)
-        self._dropped.end_step(expected=counted)
+        self._dropped.end_step(scaled=counted)
 
     def _wire(self) -> Wire:
         name, ranks = self._precision.reduce_dtype, self._layout.ranks.size
@@ -228,7 +228,7 @@ def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:
                 )
 
 
-def refuse_unusable(optimizer: Optimizer, layout: Layout) -> None:
+def refuse_unusable(optimizer: Optimizer, layout: Layout, precision: Precision) -> None:
     """Raise if `optimizer` evaluates the loss itself, as LBFGS does, or cannot step shards."""
     whole_only = (torch.optim.Adafactor, torch.optim.Rprop, torch.optim.SparseAdam)
     if isinstance(optimizer, whole_only) and any(s.unit is not None for s in layout.slices):
@@ -236,6 +236,16 @@ def refuse_unusable(optimizer: Optimizer, layout: Layout) -> None:
             f"torch's {type(optimizer).__name__} cannot step sharded parameters; "
             "use DPDDP, or another optimizer"
         )
+    stored = precision.dtype == "float16" and not precision.mixed
+    for group in optimizer.param_groups:
+        in_fp16 = stored or any(
+            p.dtype == torch.float16 and p.requires_grad for p in group["params"]
+        )
+        if in_fp16 and isinstance(eps := group.get("eps"), float) and eps < 2**-24:
+            raise ValueError(
+                f"{type(optimizer).__name__}'s eps = {eps:g} is zero in fp16, so the weights would "
+                "turn to NaN; use precision 'fp16', which keeps them in fp32, or 'bf16-true'"
+            )
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ValueError(

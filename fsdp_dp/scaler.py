@@ -38,6 +38,7 @@ class GradScaler:
         self._enabled = check.flag("enabled", enabled)
         self._scale = LossScale(
             value=check.positive("init_scale", init_scale),
+            lowest=min(init_scale, 1.0),
             growth=growth_factor,
             backoff=check.probability("backoff_factor", backoff_factor),
             interval=check.count("growth_interval", growth_interval),
@@ -118,7 +119,7 @@ class _Scaled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         for call in ctx.calls:
             call.loss_scale = ctx.scale
-        return gradient * ctx.scale * (ctx.calls[0].share if ctx.calls else 1), None, None
+        return gradient * ctx.scale, None, None
 
 
 def _require_private(optimizer: torch.optim.Optimizer) -> PrivateOptimizer:

@@ -182,3 +182,23 @@ def test_misuse():
     for name, value in [("init_scale", 0), ("growth_factor", 1), ("backoff_factor", 1)]:
         with pytest.raises(ValueError, match=name):
             GradScaler(**{name: value})
+
+
+def test_records_that_no_scale_can_save_do_not_lower_it():
+    model, x, y = models.mlp()
+    x[:3] = torch.nan
+    setting = {"dtype": "fp16", "initial_loss_scale": 64}
+    model, optimizer, criterion, _ = privatise(wrap(model, "single"), precision=setting)
+    classify(model, x.to(device()), y.to(device()), criterion).backward()
+    with pytest.warns(UserWarning, match="not finite"):
+        optimizer.step()
+    assert optimizer.loss_scale == 64
+
+
+def test_a_second_make_private_keeps_the_scale():
+    model, x, y = models.mlp()
+    setting = {"dtype": "fp16", "initial_loss_scale": 2**30}
+    model, optimizer, criterion, _ = privatise(wrap(model, "single"), precision=setting)
+    classify(model, x.to(device()), y.to(device()), criterion).backward()
+    optimizer.step()
+    assert privatise(model)[1].loss_scale == 2**29

@@ -3,6 +3,11 @@
 The user's backward stops at the anchor, which only collects the outputs' gradients. Every anchor
 hangs on one shared end node, which autograd therefore runs after them all. Whatever lies between
 outputs and loss (a criterion, a loss scaler, a framework) thus needs no support.
+
+Note [Rounding and the mean]
+A mean gives each example 1/n of its gradient, and n depends on the draw. Rounded to half precision,
+or overflowing in it, every example's gradient would then change when one example is added. So
+before they are rounded, gradients are turned into those of a sum over the public batch size.
 """
 
 import weakref
@@ -20,7 +25,7 @@ from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.lockstep import Chain
-from fsdp_dp.precision.dtypes import widen
+from fsdp_dp.precision.dtypes import HALF, widen
 from fsdp_dp.trees import map_tensors, tensors_in
 
 _PAIRWISE = ("MmBackward0", "CdistBackward0", "EuclideanDistBackward0")
@@ -38,10 +43,10 @@ class Call:
     recording: Recording
     chain: Chain
     dtypes: set[torch.dtype]  # in which its uses computed
-    # Turns a mean over its examples into one over the public batch size, so that whether one of
-    # them overflows does not depend on the number of the others.
-    share: float
-    loss_scale: float | None = None  # set by a scaler, which has multiplied by `share` too
+    share: float | None  # n over the public batch size, where Note [Rounding and the mean] applies
+    rounds_gradients: bool = False  # whether that note applies, and an output is in half precision
+    loss_scale: float | None = None  # set by a scaler
+    spoilt: list[Tensor] = field(default_factory=list)  # masks of examples that no scale can save
     # By their place among the output's tensors. None once its backward has begun.
     outputs: dict[int, GradientEdge] | None = None
     used: list[int] = field(default_factory=list)  # the places of those that the loss used
@@ -61,6 +66,8 @@ class Anchors:
     def __init__(self, on_backward: Callable[[list[Arrival]], None]) -> None:
         self._on_backward = on_backward
         self._arrivals: list[Arrival] = []
+        self._rescaled: list[Arrival] = []  # from `mean`
+        self._nested = False
         with torch.enable_grad():
             leaf = torch.empty(0, device="cpu", requires_grad=True)
             self._end = _End.apply(leaf, weakref.ref(self))
@@ -70,7 +77,7 @@ class Anchors:
 
         If they are `widened` to fp32, their gradients arrive before they can underflow.
         """
-        self._arrivals = []  # left by a backward that raised
+        self._arrivals, self._rescaled = [], []  # left by a backward that raised
         inner = {id(t): (i, t) for i, t in enumerate(tensors_in(output)) if t.requires_grad}
         if not inner:
             if call.uses:
@@ -81,6 +88,10 @@ class Anchors:
             return output
         call.outputs = {place: get_gradient_edge(tensor) for place, tensor in inner.values()}
         values = [widen(t.detach()) if widened else t.detach() for _, t in inner.values()]
+        call.rounds_gradients = call.share is not None and any(v.dtype in HALF for v in values)
+        for value in values if torch.float16 in call.dtypes and call.examples else ():
+            if value.dim() and value.numel() and len(value) % call.examples == 0:
+                call.spoilt.append(~value.reshape(call.examples, -1).amax(1).isfinite())
         outer = _Anchor.apply(self._end, self, call, values)
         replaced = dict(zip(inner, outer, strict=True))
         return map_tensors(lambda t: replaced.get(id(t), t), output)
@@ -90,6 +101,36 @@ class Anchors:
         self._arrivals = []
         torch.autograd.grad(losses, self._end, weights, retain_graph=True, allow_unused=True)
         return self._take()
+
+    def mean(self, losses: Tensor, call: Call) -> Tensor:
+        """Return the mean of one loss per example. See Note [Rounding and the mean]."""
+        return (
+            _Mean.apply(self._end, self, call, [losses]) if call.rounds_gradients else losses.mean()
+        )
+
+    def _send_rescaled(self, losses: Tensor, weights: Tensor) -> None:
+        plain, self._nested = self._take(), True
+        try:
+            torch.autograd.backward(losses, weights, retain_graph=True)
+            self._rescaled += self._take()
+        finally:
+            self._arrivals, self._nested = plain, False
+
+    def _end_backward(self) -> None:
+        if not self._nested and (arrivals := self._merged()):
+            self._on_backward(arrivals)
+
+    def _merged(self) -> list[Arrival]:
+        found: dict[Call, tuple[Tensor | None, ...]] = {}
+        for call, gradients in self._take():
+            if (share := call.share) is not None:
+                gradients = tuple(None if g is None else widen(g) * share for g in gradients)
+            found[call] = gradients
+        while self._rescaled:
+            call, gradients = self._rescaled.pop()
+            pairs = zip(gradients, found.get(call, [None] * len(gradients)), strict=True)
+            found[call] = tuple(a if b is None else b if a is None else a + b for a, b in pairs)
+        return list(found.items())
 
     def _take(self) -> list[Arrival]:
         arrivals, self._arrivals = self._arrivals, []
@@ -146,6 +187,31 @@ class _Anchor(torch.autograd.Function):
         return None, None, None, None
 
 
+class _Mean(torch.autograd.Function):
+    """Runs the backward of the losses by itself, so that their gradients arrive apart."""
+
+    @staticmethod
+    def forward(ctx: Any, end: Tensor, anchors: Anchors, call: Call, losses: list[Tensor]) -> Any:
+        ctx.anchors, ctx.call, ctx.losses = anchors, call, losses
+        return losses[0].detach().mean()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if not ctx.losses:
+            raise second_backward()
+        losses = ctx.losses.pop()
+        batch_size = round(len(losses) / ctx.call.share)
+        ctx.anchors._send_rescaled(losses, (gradient / batch_size).expand(len(losses)))
+        return None, None, None, None
+
+
+def second_backward() -> RuntimeError:
+    return RuntimeError(
+        "a second backward through one forward would count its examples twice; "
+        "add the losses and call backward once"
+    )
+
+
 class _End(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: Tensor, anchors: weakref.ref[Anchors]) -> Any:
@@ -154,7 +220,5 @@ class _End(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:
-        anchors = ctx.anchors()
-        if arrivals := anchors._take():
-            anchors._on_backward(arrivals)
+        ctx.anchors()._end_backward()
         return None, None

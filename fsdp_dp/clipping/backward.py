@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from fsdp_dp.clipping.anchor import Arrival, Call, loss_pairs_rows
+from fsdp_dp.clipping.anchor import Arrival, Call, loss_pairs_rows, second_backward
 from fsdp_dp.clipping.blocks import Blocks
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.findings import Findings
@@ -47,7 +47,7 @@ class Replayer(Protocol):
 
 class Sink(NamedTuple):
     open_intake: Callable[[int, int], Intake]  # takes the examples and the calls of one loss
-    note_dropped: Callable[[int, int], None]  # takes its examples, and those that were not finite
+    note_dropped: Callable[[int, int, int], None]  # its examples, those dropped, those overflowed
 
 
 class Backward:
@@ -102,25 +102,30 @@ class Backward:
             else:
                 clipped.in_one_pass(open_intake)
         self.methods.update(clipped.methods)
-        self._sink.note_dropped(examples, len(clipped.not_finite))
+        dropped = clipped.not_finite
+        hopeless = {
+            i for c in calls if dropped for m in c.spoilt for i in m.nonzero()[:, 0].tolist()
+        }
+        self._sink.note_dropped(examples, len(dropped), len(dropped - hopeless))
 
-    def share(self, examples: int) -> float:
+    def share(self, examples: int, dtypes: set[torch.dtype]) -> float | None:
         """Return `Call.share` for a call with this many examples."""
-        return examples / self._plan.batch_size if self._plan.loss_reduction == "mean" else 1.0
+        applies = self._plan.loss_reduction == "mean" and not dtypes.isdisjoint(HALF)
+        return examples / self._plan.batch_size if applies else None
 
     def _scale(self, calls: list[Call], graph: Graph) -> float:
         """Scale the outputs' gradients if that is due, and return what makes them the examples'."""
-        scales = {call.loss_scale for call in calls}
-        if len(scales) > 1:
-            raise ValueError("only a part of the loss is scaled; pass all of it to scaler.scale")
-        loss_scale = scales.pop()
+        loss_scale = next((call.loss_scale for call in calls if call.loss_scale), None)
         if loss_scale is None and self.loss_scale is not None:
             loss_scale = self.loss_scale.value
-            graph.gradients = [g * (loss_scale * calls[0].share) for g in graph.gradients]
-        if loss_scale is not None:
-            return self._plan.divisor / loss_scale
-        # A loss that is the batch's mean gives each example 1/B of its own gradient.
-        return graph.examples if self._plan.loss_reduction == "mean" else 1
+            graph.gradients = [gradient * loss_scale for gradient in graph.gradients]
+        if len({call.share is None for call in calls}) > 1:
+            raise UnsupportedModelError(
+                "one loss depends on calls of the model in half and in full precision; "
+                "run them alike"
+            )
+        summed = self._plan.loss_reduction == "sum" or calls[0].share is not None
+        return (self._plan.divisor if summed else graph.examples) / (loss_scale or 1)
 
     def _prepare(
         self, tape: Replayer, calls: list[Call], graph: Graph, uses: list[Use]
@@ -197,10 +202,7 @@ def _common_examples(calls: list[Call]) -> int:
 def _branch(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:
     """Return the outputs that the loss used, with their gradients, and mark them in `call`."""
     if call.outputs is None:
-        raise RuntimeError(
-            "a second backward through one forward would count its examples twice; "
-            "add the losses and call backward once"
-        )
+        raise second_backward()
     used = [(*o, g) for o, g in zip(call.outputs.items(), gradients, strict=True) if g is not None]
     call.outputs, call.used = None, [place for place, _, _ in used]
     for _, _, gradient in used:

@@ -30,6 +30,7 @@ class Tape:
     def __init__(self, model: nn.Module, layout: Layout, backward: Backward) -> None:
         self.model, self.layout, self.backward = model, layout, backward
         self.steps = 0  # the optimizer counts them
+        self.plain_loss = False  # whether no criterion sees to Note [Rounding and the mean]
         self.latest_shape = torch.Size()  # of the latest forward's first output
         self.anchors = Anchors(self._on_backward)
         self._guard, self._origins = StateGuard(model), Origins()
@@ -127,11 +128,15 @@ class Tape:
             if examples:
                 self._placeholder.remember(inputs.tensors, examples)
             dtypes = {*(use.dtype for use in uses), *self.parameters.computed_in.values()}
-            share = self.backward.share(examples)
+            dtypes.update(t.dtype for t in tensors_in(output) if t.requires_grad)
+            share = self.backward.share(examples, dtypes)
             call = Call(
                 self._calls, examples, inputs.sketch, uses, doubts, recording, chain, dtypes, share
             )
-            output = self.anchors.attach(output, call, self.backward.loss_scale is not None)
+            widened = self.backward.loss_scale is not None or (
+                share is not None and self.plain_loss
+            )
+            output = self.anchors.attach(output, call, widened)
         return without_placeholder(output) if inputs.empty else output
 
     def _on_backward(self, arrivals: list[Any]) -> None:

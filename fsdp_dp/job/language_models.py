@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fsdp_dp.job.byte_transformer import BOUNDARY, ByteTransformer
-from fsdp_dp.job.config import BYTE_TRANSFORMER, Config
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.schema import BYTE_TRANSFORMER, Config
 
 
 class LanguageModel(Protocol):

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fsdp_dp.job.config import Config
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.schema import Config
 
 
 def launch(config: Config, arguments: Sequence[str]) -> NoReturn:

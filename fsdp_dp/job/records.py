@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from fsdp_dp.job.config import PYTHON_REFERENCE, Config
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.schema import PYTHON_REFERENCE, Config
 from fsdp_dp.job.text import read_lines
 
 

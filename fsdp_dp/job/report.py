@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fsdp_dp.job.config import Config
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.schema import Config
 
 FORMAT_VERSION = 1  # of privacy.json and of each line of metrics.jsonl
 

@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader
 
 from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
 from fsdp_dp.job.batches import IGNORED, Examples, collate
-from fsdp_dp.job.config import Config
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.language_models import LanguageModel, load_language_model
 from fsdp_dp.job.records import load_records
 from fsdp_dp.job.report import Report, prepare_output_dir
+from fsdp_dp.job.schema import Config
 
 _TIMEOUT = datetime.timedelta(minutes=15)
 
@@ -79,7 +79,10 @@ class _Job:
         self._evaluate(config.train.steps)
         if (dropped := self.optimizer.dropped_fraction) > 0:
             report.say(f"{dropped:.1%} of rank 0's examples were not finite, and added nothing")
+        trained = dict(self.model.module.named_parameters()).keys()
         state = _gathered_state(self.model.module)
+        if not all(state[name].isfinite().all() for name in state.keys() & trained):
+            raise JobError("the weights are not finite; lower train.learning_rate, or use bf16")
         report.finish(lambda folder: self.model.save(state, folder), self._privacy_record())
 
     def _wrap(self, module: nn.Module) -> None:

@@ -65,6 +65,8 @@ def FSDP2Wrapper(
         high_precision_layers = opacus_high_precision_layers or ()
     elif opacus_high_precision_layers is not None:
         raise ValueError("pass high_precision_layers or opacus_high_precision_layers, not both")
+    if setting.dtype == "float32":
+        models.store_in(torch.float32, model, ())
     half = policy.param_dtype in HALF
     layers = models.high_precision_layers(model, setting, high_precision_layers, half)
     if not half and all(p.dtype not in HALF for p in model.parameters()):
@@ -115,7 +117,7 @@ def _read_precision(
     keys = {} if given is None else dict(given) if isinstance(given, Mapping) else {"dtype": given}
     if any(keys.get(key) is not None for key in ("dtype", "fp16_type", "enabled")):
         raise ValueError("give the dtype in mp_policy or in precision, not in both")
-    if keys and policy.param_dtype in HALF:
+    if policy.param_dtype == torch.bfloat16:  # it takes no loss scale; fp16 has one if asked
         keys["dtype"] = policy.param_dtype
     if policy.reduce_dtype in HALF:
         keys.setdefault("reduce_dtype", policy.reduce_dtype)

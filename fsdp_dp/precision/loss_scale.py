@@ -24,7 +24,7 @@ class LossScale:
     growth: float = 2.0
     backoff: float = 0.5
     interval: int = 2000  # steps with no sign of overflow before the scale grows
-    lowest: float = 2.0**-32
+    lowest: float = 1.0
     highest: float = 2.0**64
     logged: bool = False
     calm_steps: int = 0
@@ -78,6 +78,7 @@ class LossScale:
             )
         value = check.positive("the saved loss scale", state.get("scale"))
         if self.dynamic:
-            self.value = min(max(value, self.lowest), self.highest)
+            self.value = min(value, self.highest)
+            self.lowest = min(self.lowest, self.value)
             self.calm_steps = int(state.get("_growth_tracker", 0))
             self.evidence = float(state.get("evidence", 0.0))

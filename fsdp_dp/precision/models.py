@@ -1,5 +1,6 @@
 """Gives a model its precision setting, and remembers which it has."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -76,7 +77,7 @@ def store_in(dtype: torch.dtype, model: nn.Module, spared: Iterable[nn.Module]) 
     """Cast the parameters outside `spared`. Buffers, such as rotary frequencies, keep theirs."""
     kept = {parameter for layer in spared for parameter in layer.parameters()}
     for parameter in model.parameters():
-        if parameter.is_floating_point() and parameter not in kept:
+        if parameter.dtype in (torch.float32, *HALF) and parameter not in kept:
             parameter.data, parameter.grad = parameter.data.to(dtype), None
 
 
@@ -89,6 +90,8 @@ def set_up_whole(model: nn.Module, setting: Precision, given_layers: Any = ()) -
     layers = high_precision_layers(model, setting, given_layers, stored)
     if dtype is not None and stored:
         store_in(dtype, model, layers)
+    if setting.dtype == "float32":
+        store_in(torch.float32, model, ())
     for layer in layers:
         if any(parameter.dtype in HALF for parameter in layer.parameters()):
             layer.float()
@@ -101,6 +104,9 @@ def set_up_whole(model: nn.Module, setting: Precision, given_layers: Any = ()) -
         hooks = _InHalf(dtype, stored)
         model.register_forward_pre_hook(hooks.enter, with_kwargs=True, prepend=True)
         model.register_forward_hook(hooks.leave, always_call=True)
+    if given_layers:  # so that no later setting casts them
+        names = [name for name, module in model.named_modules() if module in layers]
+        setting = dataclasses.replace(setting, high_precision_layers=names)
     adopt(model, setting)
 
 

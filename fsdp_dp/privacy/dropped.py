@@ -11,7 +11,7 @@ class Dropped:
     def __init__(self) -> None:
         self.examples = self.dropped = 0
         self._mentioned = False
-        self._step = [0, 0]  # examples, and those dropped
+        self._step = [0, 0, 0]  # examples, those dropped, and those that a lower scale might save
         self._streak = [0, 0]  # steps in which most were dropped, and their examples
         self._next_alarm = 1
 
@@ -20,18 +20,21 @@ class Dropped:
         return self.dropped / max(self.examples, 1)
 
     @property
-    def in_step(self) -> int:
-        return self._step[1]
+    def overflows_in_step(self) -> int:
+        return self._step[2]
 
     def discard_step(self) -> None:
-        self._step = [0, 0]
+        self._step = [0, 0, 0]
 
-    def note(self, examples: int, dropped: int) -> None:
-        self._step = [self._step[0] + examples, self._step[1] + dropped]
+    def note(self, examples: int, dropped: int, overflowed: int) -> None:
+        self._step = [
+            a + b for a, b in zip(self._step, (examples, dropped, overflowed), strict=True)
+        ]
 
-    def end_step(self, expected: bool) -> None:
-        """Warn of the first drop unless it is `expected`, and ever again while most are dropped."""
-        (examples, dropped), self._step = self._step, [0, 0]
+    def end_step(self, scaled: bool) -> None:
+        """Warn of the first drop that no dynamic scale explains, and while most are dropped."""
+        (examples, dropped, overflowed), self._step = self._step, [0, 0, 0]
+        expected = scaled and overflowed == dropped
         self.examples, self.dropped = self.examples + examples, self.dropped + dropped
         if dropped and not expected and not self._mentioned:
             self._mentioned = True

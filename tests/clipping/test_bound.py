@@ -79,6 +79,40 @@ def test_an_ordinary_example_loses_at_most_a_hundredth(mode, build, pick):
         assert 0.0099 <= reference.norm(update) <= 0.01001
 
 
+def half_precision_sum(examples, way):
+    """Return the clipped sum of so many copies of one example."""
+    torch.manual_seed(0)
+    model, x = wrap(nn.Linear(8, 4), "single"), torch.randn(1, 8).to(device()).expand(examples, 8)
+    y = torch.zeros(examples, dtype=torch.long, device=device())
+    mode = "hooks" if way == "plain" else "ghost"
+    model, optimizer, *rest = privatise(
+        model, batch_size=1000, max_grad_norm=0.1, precision="bf16", grad_sample_mode=mode
+    )
+    criterion = nn.CrossEntropyLoss() if way == "plain" else rest[0]
+    criterion(model(x), y).backward()
+    optimizer.step()
+    return 1000 * torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+@pytest.mark.parametrize("way", ["criterion", "plain"])
+def test_one_more_example_does_not_change_how_the_others_are_rounded(way):
+    sums = torch.stack([half_precision_sum(examples, way) for examples in range(1020, 1028)])
+    assert sums.diff(dim=0).norm(dim=1).tolist() == pytest.approx([0.1] * 7, rel=5e-3)
+
+
+def criterion_and_a_plain_term(model, x, y, criterion=None):
+    output = model(x)
+    return (criterion or nn.CrossEntropyLoss())(output, y) + output.float().square().mean()
+
+
+def test_a_criterion_beside_a_plain_term_in_half_precision():
+    model, x, y = models.mlp()
+    gradients = reference.example_gradients(model, criterion_and_a_plain_term, x, y)
+    private = {"precision": "bf16"}
+    for update in private_sums(model, x, y, 99.0, loss=criterion_and_a_plain_term, private=private):
+        reference.assert_matches(update, reference.clipped_sum(gradients, 99.0), 2e-2)
+
+
 def test_an_ill_conditioned_example_among_others_is_exact():
     torch.manual_seed(0)
     x = torch.randn(4, 2, 64)

@@ -13,6 +13,17 @@ def test_overrides_are_typed_by_their_key():
     assert (config.output_dir, config.data.path) == ("007", "a=b; $(c).txt")
 
 
+def test_precision_keys_become_the_librarys_setting():
+    keys = ["precision=16-mixed", "precision.loss_scaling_factor=1e3"]
+    keys += ["precision.high_precision_layers=norms, *.head"]
+    setting = load_config("quickstart", keys).precision.checked()
+    assert (setting.dtype, setting.loss_scaling_factor) == ("float16", 1000)
+    assert setting.high_precision_layers == ["norms", "*.head"]
+    assert (
+        load_config("quickstart", ["precision.enabled=off"]).precision.checked().dtype == "float32"
+    )
+
+
 def test_a_noise_multiplier_replaces_the_files_target():
     privacy = load_config("quickstart", ["privacy.noise_multiplier=2"]).privacy
     assert (privacy.noise_multiplier, privacy.target_epsilon) == (2, None)
@@ -39,6 +50,11 @@ def test_shipped_configs_load_by_name_and_by_path(name):
         ("privacy.target_epsilon=1 privacy.noise_multiplier=1", "exactly one of"),
         ("parallel.strategy=zero", "'fsdp' or 'ddp'"),
         ("model.heads=5", "multiple of heads"),
+        ("precision=fp16-true", "AdamW cannot run on fp16"),
+        ("precision=fp8", "one of fp32, .*bf16"),
+        ("precision=fp16 precision.loss_scaling_factor=auto", "or 'dynamic'"),
+        ("precision.max_gradient_norm=1 precision.max_gradient_value=1", "exclude each other"),
+        ("precision.reduce_dtype=bf16", "accept_approximate_epsilon=true"),
         ("version=2", "version should be less than or equal to 1"),
     ],
 )

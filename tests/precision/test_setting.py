@@ -255,3 +255,15 @@ def epsilon_needs_acceptance():
 
 def test_rounded_sums_give_no_epsilon_unless_it_is_accepted(pool):
     assert pool.run(2, epsilon_needs_acceptance)[0] == pytest.approx(4.377, abs=0.01)
+
+
+def test_fp32_widens_a_half_precision_model():
+    model = privatise(wrap(models.mlp()[0].bfloat16(), "single"), precision="fp32")[0]
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_adam_on_fp16_weights_is_refused():
+    model = models.mlp()[0]
+    with pytest.raises(ValueError, match="eps = 1e-08 is zero in fp16"):
+        privatise(model, optimizer=torch.optim.Adam(model.parameters()), precision="fp16-true")
+    assert model[0].weight.dtype == torch.float32
