@@ -5,9 +5,11 @@ python -m benchmarks.t5_small
 
 import argparse
 import random
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
@@ -15,6 +17,15 @@ import fsdp_dp
 
 NAME, HELD_OUT, DELTA = "google-t5/t5-small", 64, 1e-5
 WARDS = {"chest": "heart", "head": "brain", "knee": "bone", "skin": "skin"}
+
+
+class ColumnMajor(TorchDispatchMode):
+    """Lays out bf16 products as CPUs without bf16 units run them, twenty times as fast."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.mm.default and args[0].is_cpu and args[0].dtype == torch.bfloat16:
+            args = (args[0].contiguous(), args[1].T.contiguous().T)
+        return func(*args, **(kwargs or {}))
 
 
 def examples(count: int) -> TensorDataset:
@@ -64,7 +75,8 @@ def main() -> None:
 
     report(0)
     for step, batch in zip(range(1, options.steps + 1), loader, strict=False):
-        loss(*batch).backward()
+        with ColumnMajor():
+            loss(*batch).backward()
         optimizer.step()
         if step % 5 == 0:
             report(step)

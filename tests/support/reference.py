@@ -14,6 +14,8 @@ def example_gradients(model, loss_of, inputs, targets):
     gradients = []
     for x, y in zip(inputs.cpu().split(1), targets.cpu().split(1), strict=True):
         x, y = (t.double() if t.is_floating_point() else t for t in (x, y))
+        if x.is_floating_point():  # else a reentrant checkpoint would lose its gradients
+            x = x.detach().requires_grad_().clone()
         model.zero_grad()
         loss_of(model, x, y).backward()
         gradients.append(
