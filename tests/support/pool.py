@@ -13,6 +13,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 TIMEOUT = int(os.environ.get("FSDP_DP_TEST_TIMEOUT", "180"))  # seconds
 
@@ -105,6 +106,7 @@ def _serve(pipe, rank):
 def _join(rank, world, store):
     if dist.is_initialized():
         dist.destroy_process_group()
+        _clear_sharding_prop_cache()  # it would hand out equal meshes, whose groups are gone
     own_gpu = torch.cuda.device_count() >= world
     if torch.cuda.is_available():
         torch.cuda.set_device(rank if own_gpu else 0)
