@@ -12,7 +12,8 @@ from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import Config
 from fsdp_dp.job.text import read_lines
 
-_NOISE_KEYS = ("target_epsilon", "noise_multiplier")
+# An override of either key of a pair replaces the file's choice.
+_RIVALS = (("privacy.target_epsilon", "privacy.noise_multiplier"), ("train.steps", "train.epochs"))
 _SHORT_KEYS = {"precision": "precision.dtype"}
 
 
@@ -31,10 +32,9 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         raise JobError(f"no config file {source}; give a YAML file, or one of: {names}")
     settings = _parse(path)
     given = _parse_overrides(overrides)
-    if any(f"privacy.{key}" in given for key in _NOISE_KEYS):  # either replaces the file's choice
-        settings = {
-            k: v for k, v in settings.items() if k.removeprefix("privacy.") not in _NOISE_KEYS
-        }
+    for pair in _RIVALS:
+        if not given.keys().isdisjoint(pair):
+            settings = {key: value for key, value in settings.items() if key not in pair}
     try:
         return Config.model_validate(_nest(settings | given))
     except ValidationError as error:
@@ -123,5 +123,5 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing":
         return f"{key} is missing; set it in the config, or add {key}=... to the command"
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}"
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     return f"{key} {problem['msg'].removeprefix('Input ')}, got {problem['input']!r}"

@@ -1,26 +1,35 @@
-"""The job's data: one line of text is one record, and one unit of privacy."""
+"""The job's data. One line of text, or one image, is one record and one unit of privacy."""
 
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.idx import Image, read_images
 from fsdp_dp.job.schema import PYTHON_REFERENCE, Config
 from fsdp_dp.job.text import read_lines
 
 
 @dataclass(frozen=True)
 class Records:
-    train: list[str]
-    held_out: list[str]
+    train: list[Any]
+    held_out: list[Any]
+
+    def digest(self) -> str:
+        """Return a hash of the training records, in their order. It is as private as they are."""
+        whole = hashlib.sha256()
+        for record in self.train:
+            whole.update(_hash(record))
+        return whole.hexdigest()
 
 
 def load_records(config: Config) -> Records:
     """Return the records to train on and those held out, or raise if they are too few."""
     data = config.data
-    records = _read(data.path)
+    records = _read(config, data.path)
     if data.eval_path is not None:
-        split = Records(records, _read(data.eval_path))
+        split = Records(records, _read(config, data.eval_path))
     else:
         split = Records([], [])
         for record in records:
@@ -28,17 +37,25 @@ def load_records(config: Config) -> Records:
     if len(split.train) < config.train.batch_size:
         raise JobError(
             f"{data.path} gives {len(split.train)} training records, fewer than train.batch_size, "
-            f"{config.train.batch_size}; lower that, or add records, one a line"
+            f"{config.train.batch_size}; lower that, or add records"
         )
     return split
 
 
-def _place(record: str) -> float:
-    """Map a record to [0, 1) by its text alone, so that no record changes another's side."""
-    return int.from_bytes(hashlib.sha256(record.encode()).digest()[:6]) / 2**48
+def _hash(record: str | Image) -> bytes:
+    if isinstance(record, str):
+        return hashlib.sha256(record.encode()).digest()
+    return hashlib.sha256(record.pixels.tobytes() + bytes([record.label])).digest()
 
 
-def _read(path: str) -> list[str]:
+def _place(record: str | Image) -> float:
+    """Map a record to [0, 1) by its content alone, so that no record changes another's side."""
+    return int.from_bytes(_hash(record)[:6]) / 2**48
+
+
+def _read(config: Config, path: str) -> list[Any]:
+    if config.data.classes is not None:
+        return read_images(Path(path).expanduser(), config.data.classes)
     if path == PYTHON_REFERENCE:
         return _python_reference()
     records = [text for line in read_lines(Path(path).expanduser()) if (text := line.strip())]

@@ -61,9 +61,10 @@ class Report:
         elif step in (1, self._steps) or step % max(1, self._steps // 10) == 0:
             self.say(f"step {step}/{self._steps}  loss {shown}")
 
-    def held_out(self, step: int, loss: float) -> None:
-        self._log(step=step, eval_loss=loss)
-        self.say(f"held-out loss {'after' if step else 'before'} training: {loss:.3f}")
+    def held_out(self, step: int, loss: float, accuracy: float) -> None:
+        self._log(step=step, eval_loss=loss, eval_accuracy=accuracy)
+        when = "after" if step else "before"
+        self.say(f"held-out loss {when} training: {loss:.3f}, accuracy {accuracy:.2%}")
 
     def finish(self, save_model: Callable[[Path], None], privacy: dict[str, Any]) -> None:
         """Write the model, then privacy.json, whose presence marks a finished run."""

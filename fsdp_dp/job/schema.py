@@ -1,5 +1,6 @@
 """The keys of a job's config, with their types and defaults."""
 
+import math
 import warnings
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 
 BYTE_TRANSFORMER = "byte-transformer"
+TANH_CNN = "tanh-cnn"
 PYTHON_REFERENCE = "builtin:python-reference"
 
 
@@ -22,7 +24,7 @@ class _Section(BaseModel):
 
 
 class ModelConfig(_Section):
-    name: Text  # BYTE_TRANSFORMER, or a Hugging Face causal language model's name or folder
+    name: Text  # BYTE_TRANSFORMER, TANH_CNN, or a Hugging Face model's name or folder
     width: Count = 64  # these three shape the byte transformer
     layers: Count = 2
     heads: Count = 4
@@ -35,19 +37,35 @@ class ModelConfig(_Section):
 
 
 class DataConfig(_Section):
-    path: Text  # a text file with one record a line, or PYTHON_REFERENCE
+    path: Text  # a text file with one record a line, an IDX file of images, or PYTHON_REFERENCE
     eval_path: Text | None = None  # held-out records; without it they are split off `path`
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
     max_length: Annotated[int, Field(ge=2)] = 128  # tokens; the rest of a record is cut off
+    classes: Annotated[int, Field(ge=2)] | None = None  # stated, as the data may not reveal it
 
 
 class TrainConfig(_Section):
-    steps: Count
+    steps: Count | None = None
+    epochs: Positive | None = None
     batch_size: Count  # expected, over all ranks
     max_physical_batch_size: Count = 64  # per rank
     learning_rate: Positive
     warmup_steps: Annotated[int, Field(ge=0)] = 0
+    schedule: Literal["linear", "cosine", "constant"] = "linear"  # after the warm-up
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: NonNegative = 0.0
+
+    def total_steps(self, records: int) -> int:
+        return self.steps or math.ceil((self.epochs or 0) * records / self.batch_size)
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("set exactly one of steps and epochs")
+        if self.momentum and self.optimizer != "sgd":
+            raise ValueError("momentum needs optimizer: sgd")
+        return self
 
 
 class PrivacyConfig(_Section):
@@ -116,9 +134,19 @@ class Config(_Section):
     output_dir: Text | None = None  # the default is a new folder under runs/
     nproc: Count | None = None  # the default is one rank per GPU, or two on the CPU
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # without it the key is the system's
+    task: Literal["causal_lm", "image_classification"] = "causal_lm"
     model: ModelConfig
     data: DataConfig
     train: TrainConfig
     privacy: PrivacyConfig
     parallel: ParallelConfig = ParallelConfig()
     precision: PrecisionConfig = PrecisionConfig()
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        images = self.task == "image_classification"
+        if images != (self.model.name == TANH_CNN):
+            raise ValueError(f"task image_classification and model.name {TANH_CNN} go together")
+        if images != (self.data.classes is not None):
+            raise ValueError("set data.classes for image_classification, and for no other task")
+        return self

@@ -1,6 +1,7 @@
 """One rank's part of the training job. It uses the library's public surface alone."""
 
 import datetime
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,12 +15,12 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
-from fsdp_dp.job.batches import IGNORED, Examples, collate
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.language_models import LanguageModel, load_language_model
 from fsdp_dp.job.records import load_records
 from fsdp_dp.job.report import Report, prepare_output_dir
-from fsdp_dp.job.schema import Config
+from fsdp_dp.job.schema import Config, TrainConfig
+from fsdp_dp.job.tasks import load_task
+from fsdp_dp.job.tasks.task import IGNORED
 
 _TIMEOUT = datetime.timedelta(minutes=15)
 
@@ -49,14 +50,13 @@ class _Job:
             torch.manual_seed(
                 config.seed + dist.get_rank()
             )  # rank 0's weights, each its own dropout
-        self.model: LanguageModel = load_language_model(config)
-        self.examples = Examples(self.model.encode(records.train), config.data.max_length)
-        self.held_out = Examples(self.model.encode(records.held_out), config.data.max_length)
+        self.task = load_task(config, records)
+        self.steps = config.train.total_steps(len(records.train))
         folder = prepare_output_dir(config, name) if dist.get_rank() == 0 else None
-        self.report = Report(folder, config.train.steps)
+        self.report = Report(folder, self.steps)
         self.engine = PrivacyEngine(secure_mode=config.seed is None, seed=config.seed)
-        self._wrap(self.model.module)
-        self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
+        self._wrap(self.task.module)
+        self.optimizer, self.criterion, self.loader = self._make_private(self.task.module)
 
     def run(self) -> None:
         config, report = self.config, self.report
@@ -64,26 +64,26 @@ class _Job:
             f"{config.model.name} on {dist.get_world_size()} x {self.device.type}, "
             f"{config.parallel.strategy}, {config.precision.checked().dtype}, "
             f"noise multiplier {self.optimizer.noise_multiplier:.3f}\n"
-            f"{len(self.examples)} training records ({self.examples.cut} cut to "
-            f"{config.data.max_length} tokens), {len(self.held_out)} held out"
+            f"{len(self.task.train)} training records{self.task.remark}, "
+            f"{len(self.task.held_out)} held out"
         )
         self._evaluate(0)
-        self.model.module.train()
+        self.task.module.train()
         schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
         scale = self.optimizer.loss_scale
-        for step, loss in zip(range(1, config.train.steps + 1), self._steps(), strict=False):
+        for step, loss in zip(range(1, self.steps + 1), self._steps(), strict=False):
             more = {"loss_scale": scale} if config.precision.log_loss_scale else {}
             report.step(step, loss, float(schedule.get_last_lr()[0]), **more)
             scale = self.optimizer.loss_scale
             schedule.step()
-        self._evaluate(config.train.steps)
+        self._evaluate(self.steps)
         if (dropped := self.optimizer.dropped_fraction) > 0:
             report.say(f"{dropped:.1%} of rank 0's examples were not finite, and added nothing")
-        trained = dict(self.model.module.named_parameters()).keys()
-        state = _gathered_state(self.model.module)
+        trained = dict(self.task.module.named_parameters()).keys()
+        state = _gathered_state(self.task.module)
         if not all(state[name].isfinite().all() for name in state.keys() & trained):
             raise JobError("the weights are not finite; lower train.learning_rate, or use bf16")
-        report.finish(lambda folder: self.model.save(state, folder), self._privacy_record())
+        report.finish(lambda folder: self.task.save(state, folder), self._privacy_record())
 
     def _wrap(self, module: nn.Module) -> None:
         setting = self.config.precision.setting()
@@ -99,11 +99,11 @@ class _Job:
         train, privacy = self.config.train, self.config.privacy
         arguments: dict[str, Any] = {
             "module": module,
-            "optimizer": torch.optim.AdamW(
-                module.parameters(), lr=train.learning_rate, weight_decay=train.weight_decay
-            ),
+            "optimizer": _optimizer(module, train),
             "criterion": nn.CrossEntropyLoss(ignore_index=IGNORED),
-            "data_loader": DataLoader(self.examples, train.batch_size, collate_fn=collate),
+            "data_loader": DataLoader(
+                self.task.train, train.batch_size, collate_fn=self.task.collate
+            ),
             "max_grad_norm": privacy.max_grad_norm,
             "max_physical_batch_size": train.max_physical_batch_size,
         }
@@ -115,19 +115,21 @@ class _Job:
         return self.engine.make_private_with_epsilon(
             target_epsilon=privacy.target_epsilon,
             target_delta=privacy.delta,
-            steps=train.steps,
+            steps=self.steps,
             **arguments,
         )[1:]
 
     def _rate_factor(self, done: int) -> float:
-        """Rise linearly over the warm-up, then fall linearly towards zero."""
-        steps, warmup = self.config.train.steps, self.config.train.warmup_steps
+        """Rise linearly over the warm-up, then follow the schedule."""
+        warmup = self.config.train.warmup_steps
         if done < warmup:
             return (done + 1) / warmup
-        return (steps - done) / max(1, steps - warmup)
+        left = (self.steps - done) / max(1, self.steps - warmup)
+        factors = {"linear": left, "cosine": math.sin(left * math.pi / 2) ** 2, "constant": 1.0}
+        return factors[self.config.train.schedule]
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        return self.model.logits(inputs.to(self.device))
+        return self.task.logits(inputs.to(self.device))
 
     def _steps(self) -> Iterator[float | None]:
         """Take optimizer steps for as long as asked, and yield each one's mean loss."""
@@ -136,7 +138,7 @@ class _Job:
             for inputs, targets in self.loader:
                 self.optimizer.zero_grad()
                 loss = self.criterion(
-                    self._logits(inputs).flatten(0, 1), targets.to(self.device).flatten()
+                    self._logits(inputs).flatten(0, -2), targets.to(self.device).flatten()
                 )
                 loss.backward()
                 self.optimizer.step()
@@ -149,20 +151,25 @@ class _Job:
     @torch.no_grad()
     def _evaluate(self, step: int) -> None:
         """Report the loss per held-out token, with each record counted once."""
-        self.model.module.eval()
+        self.task.module.eval()
         rank, world = dist.get_rank(), dist.get_world_size()
         at_once = self.config.train.max_physical_batch_size * world
-        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for first in range(0, len(self.held_out), at_once):
-            mine = range(first + rank, min(first + at_once, len(self.held_out)), world)
-            inputs, targets = collate([self.held_out[i] for i in mine or [0]])
+        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
+        for first in range(0, len(self.task.held_out), at_once):
+            mine = range(first + rank, min(first + at_once, len(self.task.held_out)), world)
+            inputs, targets = self.task.collate([self.task.held_out[i] for i in mine or [0]])
             logits = self._logits(inputs)  # a sharded model runs on every rank, needed or not
             if mine:
                 targets = targets.to(self.device).flatten()
-                totals[0] += F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
+                totals[0] += F.cross_entropy(
+                    logits.flatten(0, -2).float(), targets, reduction="sum"
+                )
                 totals[1] += (targets != IGNORED).sum()
-        if (loss := _mean_over_ranks(totals)) is not None:
-            self.report.held_out(step, loss)
+                totals[2] += (logits.argmax(-1).flatten() == targets).sum()
+        dist.all_reduce(totals)
+        loss, count, right = totals.tolist()
+        if count:
+            self.report.held_out(step, loss / count, right / count)
 
     def _privacy_record(self) -> dict[str, Any]:
         train, privacy = self.config.train, self.config.privacy
@@ -171,16 +178,23 @@ class _Job:
             "epsilon": self.engine.get_epsilon(privacy.delta),
             "epsilon_is_approximate": rounded and dist.get_world_size() > 1,
             "delta": privacy.delta,
-            "steps": train.steps,
+            "steps": self.steps,
             "noise_multiplier": self.optimizer.noise_multiplier,
             "max_grad_norm": privacy.max_grad_norm,
-            "sample_rate": train.batch_size / len(self.examples),
+            "sample_rate": train.batch_size / len(self.task.train),
             "sampler": "poisson",
             "adjacency": "add-or-remove",
             "unit": "record",
             "accountant": "prv",
             "randomness": "system" if self.config.seed is None else "seed",
         }
+
+
+def _optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
+    rate, decay = train.learning_rate, train.weight_decay
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(module.parameters(), rate, train.momentum, weight_decay=decay)
+    return torch.optim.AdamW(module.parameters(), rate, weight_decay=decay)
 
 
 def _mean_over_ranks(totals: Tensor) -> float | None:

@@ -81,5 +81,5 @@ def test_bad_files(tmp_path, text, message):
 
 
 def test_a_missing_config_lists_the_shipped_ones():
-    with pytest.raises(JobError, match="distilgpt2, quickstart"):
+    with pytest.raises(JobError, match=r"distilgpt2, .*quickstart"):
         load_config("quickstrat")

@@ -1,9 +1,10 @@
 import pytest
 
-from fsdp_dp.job.batches import IGNORED, Examples, collate
 from fsdp_dp.job.config import load_config
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.records import load_records
+from fsdp_dp.job.tasks.causal import Examples, collate
+from fsdp_dp.job.tasks.task import IGNORED
 
 LINES = ["Café visit", "one record\u2028with a separator", "last"]
 

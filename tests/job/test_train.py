@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from fsdp_dp.job.byte_transformer import ByteTransformer
 from fsdp_dp.job.cli import main
+from fsdp_dp.job.tasks.byte_transformer import ByteTransformer
 from tests.support import models
 from tests.support.commands import RANKS, ROOT, TORCHRUN, finish, run, start
 

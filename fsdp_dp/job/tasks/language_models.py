@@ -1,16 +1,15 @@
 """The models that the job can train, each with its way to encode text and to be saved."""
 
-import json
 from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from fsdp_dp.job.byte_transformer import BOUNDARY, ByteTransformer
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, Config
+from fsdp_dp.job.tasks.byte_transformer import BOUNDARY, ByteTransformer
+from fsdp_dp.job.tasks.task import save_builtin
 
 
 class LanguageModel(Protocol):
@@ -42,9 +41,7 @@ class _Bytes:
         return self.module(ids)
 
     def save(self, state: dict[str, Tensor], folder: Path) -> None:
-        save_file(state, folder / "model.safetensors")
-        description = {"version": 1, "name": BYTE_TRANSFORMER, **self._shape}
-        (folder / "config.json").write_text(json.dumps(description, indent=2) + "\n")
+        save_builtin(state, {"name": BYTE_TRANSFORMER, **self._shape}, folder)
 
 
 class _HuggingFace:
