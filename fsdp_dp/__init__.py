@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fsdp_dp.clipping.rules.custom import register_rule
     from fsdp_dp.engine import PrivacyEngine
-    from fsdp_dp.errors import UnsupportedModelError
+    from fsdp_dp.errors import BudgetExhaustedError, CheckpointError, UnsupportedModelError
     from fsdp_dp.parallel.ddp import DPDDP
     from fsdp_dp.parallel.fsdp import FSDP2Wrapper
     from fsdp_dp.scaler import GradScaler
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DPDDP",
+    "BudgetExhaustedError",
+    "CheckpointError",
     "FSDP2Wrapper",
     "GradScaler",
     "PrivacyEngine",
@@ -27,6 +29,8 @@ __all__ = [
 
 # Loaded on first use, so that the command line can answer without importing torch.
 _HOMES = {
+    "BudgetExhaustedError": "fsdp_dp.errors",
+    "CheckpointError": "fsdp_dp.errors",
     "DPDDP": "fsdp_dp.parallel.ddp",
     "FSDP2Wrapper": "fsdp_dp.parallel.fsdp",
     "GradScaler": "fsdp_dp.scaler",

@@ -2,16 +2,18 @@
 
 One step goes: `privacy.loader` draws a batch; `clipping.tape` records the forward;
 `clipping.backward` runs the backward and clips; `parallel.accumulator` sums over micro-batches and
-ranks; `optimizer` has `privacy.ledger` charge the step, adds `privacy.noise` and calls the user's
-optimizer.
+ranks; `mechanism` adds `privacy.noise` and has `privacy.ledger` charge the step; `optimizer` calls
+the user's optimizer.
 """
 
 import dataclasses
 import inspect
 import numbers
+import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,23 +21,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fsdp_dp.clipping.options import Bounds, choose_style, count_noise
-from fsdp_dp.clipping.tape import Tape
+from fsdp_dp import check
+from fsdp_dp.checkpoint import contents
+from fsdp_dp.clipping.options import Bounds, choose_style
 from fsdp_dp.criterion import PrivateCriterion
 from fsdp_dp.explain import describe
+from fsdp_dp.mechanism import Mechanism
 from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, refuse_unusable
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.ranks import Ranks, require_agreement
 from fsdp_dp.precision.models import adopt, set_up_whole, setting_for, setting_of
 from fsdp_dp.precision.setting import Precision
-from fsdp_dp.privacy import plan as check
-from fsdp_dp.privacy.accounting import Accountant
+from fsdp_dp.privacy import accounting, record
+from fsdp_dp.privacy.account import ROUNDED, ROUNDED_UNACCEPTED, SEEDED, UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy.budget import Budget
+from fsdp_dp.privacy.epochs import Epochs, read_loader
+from fsdp_dp.privacy.history import Gaussian, History
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.ledger import Ledger
 from fsdp_dp.privacy.loader import PrivateLoader
-from fsdp_dp.privacy.noise import Noise
 from fsdp_dp.privacy.plan import Plan
-from fsdp_dp.privacy.sampling import Epochs, PoissonDraws, poisson_shares, read_loader
+from fsdp_dp.privacy.sampling import FixedSampler, PoissonSampler
 
 _WITH_CRITERION = ("ghost", "ghost_fsdp")
 _WITHOUT_CRITERION = ("hooks", "functorch", "ew")
@@ -46,37 +52,52 @@ _ROUNDING = (
     "accept_approximate_epsilon=True in the precision setting or in get_epsilon."
 )
 
-# The tape that each private model has now. The model's hooks keep it alive.
-_TAPES: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Tape]] = weakref.WeakKeyDictionary()
+# The mechanism that each private model has now. The model's hooks keep it alive.
+_MECHANISMS: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Mechanism]]
+_MECHANISMS = weakref.WeakKeyDictionary()
 
 
 class PrivacyEngine:
     """Makes training differentially private, and keeps the account of what it has spent.
 
     Args:
-        accountant: "prv" for a tight numerical bound, or "rdp" for the looser Rényi bound.
+        accountant: "prv" for a tight numerical bound, "rdp" for the looser Rényi bound, or "gdp"
+            for an approximation that is no bound.
         secure_mode: Take the key for noise and sampling from the operating system. Use this for
             any model that is to be released.
         seed: Derive the key from this number, for experiments. With neither this nor
             `secure_mode`, it is drawn from rank 0's default torch generator.
+        max_epsilon: A hard budget. In place of the step that would take ε at `delta` past it,
+            `optimizer.step()` raises `BudgetExhaustedError` on every rank.
+        delta: The budget's δ.
     """
 
     def __init__(
-        self, *, accountant: str = "prv", secure_mode: bool = False, seed: int | None = None
+        self,
+        *,
+        accountant: str = "prv",
+        secure_mode: bool = False,
+        seed: int | None = None,
+        max_epsilon: float | None = None,
+        delta: float | None = None,
     ) -> None:
-        self._accountant = Accountant(accountant)
+        self._accountant = check.choice("accountant", accountant, accounting.ACCOUNTANTS)
         self._secure = check.flag("secure_mode", secure_mode)
         if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
             raise ValueError(f"seed must be an integer, got {seed!r}")
         if seed is not None and secure_mode:
             raise ValueError("secure_mode=True takes its key from the system; drop seed")
-        self._seed = seed
-        self._warn_of_seed = not secure_mode
-        self._unaccepted_rounding = False
-        self._latest: tuple[weakref.ref[Tape], str] | None = None
+        if (max_epsilon is None) != (delta is None):
+            raise ValueError("a hard budget needs both max_epsilon and delta")
+        budget = None
+        if max_epsilon is not None:
+            limit = check.positive("max_epsilon", max_epsilon)
+            budget = Budget(limit, check.probability("delta", delta), accountant)
+        self._account = Account(budget)
+        self._account.caveats.update(() if secure_mode else [SEEDED])
+        self._seed, self._warned_of_seed = seed, False
+        self._latest: tuple[weakref.ref[Mechanism], str] | None = None
         self._key: Key | None = None
-        self._noise: Noise
-        self._draws: PoissonDraws
 
     def make_private(
         self,
@@ -88,6 +109,7 @@ class PrivacyEngine:
         max_grad_norm: Bounds,
         criterion: Callable[..., Tensor] | None = None,
         poisson_sampling: bool = True,
+        sample_rate: float | None = None,
         max_physical_batch_size: int | None = None,
         loss_reduction: str = "mean",
         grad_sample_mode: str | None = None,
@@ -117,6 +139,8 @@ class PrivacyEngine:
             criterion: A `torch.nn` loss, or a function that returns one loss per example.
             poisson_sampling: Draw each example independently for each step. With False the
                 loader's own batches are used, and ε claims no amplification.
+            sample_rate: Each example's chance to be in a draw, in place of the loader's batch size
+                over the data's length.
             max_physical_batch_size: The most examples that a rank gets at once. Larger draws come
                 as several batches, and `optimizer.step()` updates after the last.
             loss_reduction: Whether the loss is the "mean" or the "sum" over the batch. The noised
@@ -147,7 +171,7 @@ class PrivacyEngine:
                 "max_physical_batch_size", max_physical_batch_size
             )
         criterion = _criterion_to_return(criterion, grad_sample_mode)
-        layout, data_loader, epochs = _examine(module, data_loader, poisson_sampling)
+        layout, data_loader, epochs = _examine(module, data_loader, poisson_sampling, sample_rate)
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
@@ -161,64 +185,61 @@ class PrivacyEngine:
             "unclipped_num_std": unclipped_num_std,
         }
         style = choose_style(module, clipping, max_grad_norm, adaptive)
-        sigma = check.non_negative("noise_multiplier", noise_multiplier)
         plan = Plan(
-            noise_multiplier=sigma,
+            noise_multiplier=check.non_negative("noise_multiplier", noise_multiplier),
             max_grad_norm=style.bound,
-            count_noise_multiplier=count_noise(style, unclipped_num_std, sigma, epochs.batch_size),
+            sample_rate=epochs.sample_rate,
             batch_size=epochs.batch_size,
             data_size=epochs.data_size,
-            poisson=poisson_sampling,
             loss_reduction=check.choice("loss_reduction", loss_reduction, ("mean", "sum")),
+            adaptive=clipping == "adaptive",
+            unclipped_num_std=unclipped_num_std,
         )
-        ranks = layout.ranks
-        trainable = [piece.name for piece in layout.slices if piece.parameter.requires_grad]
+        ranks, account = layout.ranks, self._account
         require_agreement(
             ranks,
             dataclasses.asdict(plan)
             | {
                 "clipping": style,
                 "precision": dataclasses.replace(setting, high_precision_layers=()),
-                "the loader's sampler": epochs,
+                "the loader's sampler": epochs.signature,
                 "max_physical_batch_size": max_physical_batch_size,
-                "the trainable parameters": trainable,
+                "the parameters' shapes": [(s.name, s.parameter.shape) for s in layout.slices],
+                "the trainable parameters": [s.parameter.requires_grad for s in layout.slices],
                 "secure_mode": self._secure,
+                "the accountant": self._accountant,
+                "the budget": account.budget and (account.budget.limit, account.budget.delta),
+                "what was spent": (account.steps, account.draws),
             },
         )
-        self._ensure_key(ranks, noise_generator)
+        if account.budget is not None and _rounds(setting, ranks, unaccepted=True):
+            raise ValueError(_ROUNDING)
+        key = self._ensure_key(ranks, noise_generator)
 
         if setting is not setting_of(module) and precision is not None:
             (adopt if layout.sharded else set_up_whole)(module, setting)
             setting = setting_of(module) or setting
-        if _unaccepted_rounding(setting, ranks):
-            self._unaccepted_rounding = True
+        if _rounds(setting, ranks):
+            account.caveats.add(ROUNDED)
+        if _rounds(setting, ranks, unaccepted=True):
+            account.caveats.add(ROUNDED_UNACCEPTED)
             warnings.warn(_ROUNDING, stacklevel=2)
 
-        ledger = Ledger(plan, epochs, self._accountant)
-        private = PrivateOptimizer(
-            optimizer,
-            model=module,
-            layout=layout,
-            plan=plan,
-            style=style,
-            precision=setting,
-            ledger=ledger,
-            noise=self._noise,
-        )
-        if module in _TAPES and (earlier := _TAPES[module]()) is not None:
-            earlier.detach()
-            if earlier.backward.loss_scale and private.tape.backward.loss_scale:
-                private.tape.backward.loss_scale.load(earlier.backward.loss_scale.state())
-        private.tape.plain_loss = criterion is None
-        _TAPES[module] = weakref.ref(private.tape)
-        self._latest = (weakref.ref(private.tape), clipping)
+        ledger = Ledger(epochs, account, ranks.size)
+        mechanism = Mechanism(module, layout, plan, style, setting, ledger, key.derive("noise"))
+        if (earlier := _mechanism_of(module)) is not None:
+            earlier.tape.detach()
+            if earlier.loss_scale and mechanism.loss_scale:
+                mechanism.loss_scale.load(earlier.loss_scale.state())
+        mechanism.tape.plain_loss = criterion is None
+        _MECHANISMS[module] = weakref.ref(mechanism)
+        self._latest = (weakref.ref(mechanism), clipping)
 
-        def shares() -> Iterable[tuple[list[int], int]]:
-            if plan.poisson:
-                return poisson_shares(self._draws, plan, epochs.batches, ranks)
-            return ((batch, len(batch)) for batch in data_loader.batch_sampler or ())
-
-        loader = PrivateLoader(data_loader, shares, ledger, max_physical_batch_size)
+        private = PrivateOptimizer(optimizer, mechanism)
+        draws = PoissonSampler(key.derive("sampling"), account, epochs, ranks)
+        sampler = draws if poisson_sampling else FixedSampler(data_loader)
+        workers = key.derive(f"workers of rank {ranks.index}")
+        loader = PrivateLoader(data_loader, sampler, ledger, max_physical_batch_size, workers)
         if criterion is None:
             return module, private, loader
         return module, private, PrivateCriterion(criterion, private.tape, loss_reduction), loader
@@ -233,6 +254,7 @@ class PrivacyEngine:
         epochs: int | None = None,
         steps: int | None = None,
         poisson_sampling: bool = True,
+        sample_rate: float | None = None,
         **arguments: Any,
     ) -> tuple[Any, ...]:
         """Like `make_private`, with the noise multiplier chosen to meet a privacy target.
@@ -250,25 +272,34 @@ class PrivacyEngine:
             raise TypeError(
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
-        layout, _, epoch = _examine(module, data_loader, poisson_sampling)
+        layout, _, epoch = _examine(module, data_loader, poisson_sampling, sample_rate)
         setting = setting_for(module, arguments.get("precision"), layout.sharded)
-        if _unaccepted_rounding(setting, layout.ranks):
+        if _rounds(setting, layout.ranks, unaccepted=True):
             raise ValueError(_ROUNDING)
         total = check.count("steps", steps) if epochs is None else check.count("epochs", epochs)
         total *= 1 if epochs is None else epoch.batches
 
-        def charge(accountant: Accountant, sigma: float) -> None:
-            if poisson_sampling:
-                accountant.charge_sampled(sigma, epoch.batch_size / epoch.data_size, total)
+        def history_at(sigma: float) -> History:
+            if epoch.sample_rate is None:
+                step, count = Gaussian(sigma, 1.0), epoch.cost * -(-total // epoch.batches)
             else:
-                accountant.charge_unsampled(sigma, epoch.cost * -(-total // epoch.batches))
+                step, count = Gaussian(sigma, epoch.sample_rate), total
+            return self._account.history + Counter({step: count})
 
         require_agreement(layout.ranks, {"the privacy target": (target, delta, total)})
+        spent = accounting.epsilon(self._account.history, delta, self._accountant).value
+        if spent >= target:
+            raise ValueError(
+                f"this engine has already spent ε = {spent:.4g}, so target_epsilon = {target} "
+                "leaves nothing; raise the target"
+            )
+        sigma = accounting.calibrate(target, delta, self._accountant, history_at)
         return self.make_private(
             module=module,
             data_loader=data_loader,
-            noise_multiplier=self._accountant.calibrate(target, delta, charge),
+            noise_multiplier=layout.ranks.first_ranks_number(sigma),
             poisson_sampling=poisson_sampling,
+            sample_rate=sample_rate,
             **arguments,
         )
 
@@ -278,41 +309,121 @@ class PrivacyEngine:
         With a half-precision `reduce_dtype` it is no bound, and must be accepted as approximate,
         here or in the precision setting.
         """
-        accepted = check.flag("accept_approximate_epsilon", accept_approximate_epsilon)
-        if self._unaccepted_rounding and not accepted:
-            raise ValueError(_ROUNDING)
-        epsilon = self._accountant.epsilon(check.probability("delta", delta))
-        if self._accountant.unknown_steps:
-            warnings.warn(
-                "Some steps did not train on the private loader's next batch. They are charged "
-                "with no amplification, and on the assumption that no batch held an example twice. "
-                "For a tight ε, step once on each batch that the loader yields, empty ones too.",
-                stacklevel=2,
-            )
-        if self._warn_of_seed:
-            self._warn_of_seed = False
-            warnings.warn(
-                "This ε holds only while the seed stays secret and cannot be guessed. Use "
-                "PrivacyEngine(secure_mode=True) for a model that is to be released.",
-                stacklevel=2,
-            )
+        self._check_question(delta, accept_approximate_epsilon)
+        epsilon, remark = accounting.epsilon(self._account.history, delta, self._accountant)
+        if remark is not None:
+            warnings.warn(remark, stacklevel=2)
+        if UNKNOWN_BATCHES in self._account.caveats:
+            warnings.warn(record.NOTES[UNKNOWN_BATCHES], stacklevel=2)
+        if SEEDED in self._account.caveats and not self._warned_of_seed:
+            self._warned_of_seed = True
+            warnings.warn(record.NOTES[SEEDED], stacklevel=2)
         return epsilon
+
+    def privacy_record(
+        self, delta: float, *, accept_approximate_epsilon: bool = False
+    ) -> dict[str, Any]:
+        """Return the guarantee as plain data, to publish as JSON. Any rank may ask, alone.
+
+        `fsdp-dp epsilon` recomputes ε from it. docs/privacy.md lists its keys.
+        """
+        self._check_question(delta, accept_approximate_epsilon)
+        return record.describe(self._account, self._accountant, float(delta))
+
+    def save_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        schedulers: Sequence[Any] = (),
+        scaler: Any = None,
+        checkpoint_dict: Mapping[str, Any] | None = None,
+        noise_scheduler: Any = None,
+        grad_clip_scheduler: Any = None,
+    ) -> None:
+        """Save the run, with its privacy account, to the folder `path`. All ranks call this.
+
+        An earlier checkpoint there is replaced at once, or else stays whole.
+
+        Args:
+            path: A folder that all ranks share.
+            module: The model.
+            optimizer: Its optimizer.
+            schedulers: Objects with `state_dict` and `load_state_dict`.
+            scaler: A `GradScaler`.
+            checkpoint_dict: Entries of your own. Rank 0's are saved.
+            noise_scheduler: One more scheduler, under Opacus' name for it.
+            grad_clip_scheduler: Likewise.
+        """
+        more = noise_scheduler, grad_clip_scheduler
+        run = self._run(module, optimizer, schedulers, more, scaler)
+        contents.save(path, run, checkpoint_dict or {})
+
+    def load_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        module: nn.Module,
+        optimizer: Optimizer | None = None,
+        schedulers: Sequence[Any] = (),
+        scaler: Any = None,
+        noise_scheduler: Any = None,
+        grad_clip_scheduler: Any = None,
+    ) -> dict[str, Any]:
+        """Load what `save_checkpoint` saved, or raise `CheckpointError` and change nothing.
+
+        All ranks call this, at any world size and under any strategy. Return `checkpoint_dict`,
+        with "step" and "epoch" for the steps and whole epochs done, unless it has those keys. After
+        `make_private`, and given the optimizer, the next loop over the loader finishes the epoch.
+        """
+        more = noise_scheduler, grad_clip_scheduler
+        return contents.load(path, self._run(module, optimizer, schedulers, more, scaler))
 
     def explain(self) -> None:
         """Print each parameter's method, dtype and shard group, for the latest private model.
 
         A method is known once a backward has used the parameter. Any rank may ask, alone.
         """
-        if self._latest is None or (tape := self._latest[0]()) is None:
+        if self._latest is None or (mechanism := self._latest[0]()) is None:
             raise RuntimeError("there is no model to explain; call make_private first")
-        print(describe(tape, self._latest[1]))
+        print(describe(mechanism.tape, self._latest[1]))
 
-    def _ensure_key(self, ranks: Ranks, generator: torch.Generator | None) -> None:
-        """Agree on the engine's key at its first use. It and its counters then last for good."""
+    def _check_question(self, delta: float, accepted: bool) -> None:
+        check.probability("delta", delta)
+        accepted = check.flag("accept_approximate_epsilon", accepted)
+        if ROUNDED_UNACCEPTED in self._account.caveats and not accepted:
+            raise ValueError(_ROUNDING)
+
+    def _run(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer | None,
+        schedulers: Any,
+        more: Sequence[Any],
+        scaler: Any,
+    ) -> contents.Run:
+        _require_module(module)
+        mechanism = _mechanism_of(module)
+        if mechanism is not None and mechanism.ledger.account is not self._account:
+            raise ValueError("another engine made this module private; use that one")
+        given = schedulers if isinstance(schedulers, Sequence) else [schedulers]
+        return contents.Run(
+            account=self._account,
+            mechanism=mechanism,
+            key=None if self._secure or self._key is None else self._key.derive("generators"),
+            module=module,
+            optimizer=optimizer,
+            schedulers=[scheduler for scheduler in (*given, *more) if scheduler is not None],
+            scaler=scaler,
+        )
+
+    def _ensure_key(self, ranks: Ranks, generator: torch.Generator | None) -> Key:
+        """Agree on the engine's key at its first use. It then lasts for good."""
         if generator is not None and (self._secure or self._seed is not None):
             raise ValueError("pass only one of noise_generator, seed and secure_mode=True")
         if self._key is not None:
-            return
+            return self._key
         if self._secure:
             key = Key.from_system()
         elif self._seed is not None:
@@ -320,29 +431,34 @@ class PrivacyEngine:
         else:  # every rank draws, so that equally seeded generators stay in step
             key = Key.from_generator(torch.default_generator if generator is None else generator)
         self._key = Key(ranks.first_ranks_bytes(key.secret))
-        self._noise = Noise(self._key.derive("noise"))
-        self._draws = PoissonDraws(self._key.derive("sampling"))
+        self._account.engine = ranks.first_ranks_bytes(os.urandom(8)).hex()
+        return self._key
 
 
-def _unaccepted_rounding(setting: Precision, ranks: Ranks) -> bool:
+def _mechanism_of(module: nn.Module) -> Mechanism | None:
+    return _MECHANISMS[module]() if module in _MECHANISMS else None
+
+
+def _rounds(setting: Precision, ranks: Ranks, unaccepted: bool = False) -> bool:
+    """Tell whether sums are rounded before the noise, and, if asked, without the user's consent."""
     rounded = setting.reduce_dtype != "float32" and ranks.size > 1
-    return rounded and not setting.accept_approximate_epsilon
+    return rounded and not (unaccepted and setting.accept_approximate_epsilon)
+
+
+def _require_module(module: nn.Module) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
 
 
 def _examine(
-    module: nn.Module, loader: DataLoader[Any], poisson: bool
+    module: nn.Module, loader: DataLoader[Any], poisson: bool, rate: float | None
 ) -> tuple[Layout, DataLoader[Any], Epochs]:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+    _require_module(module)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("the module has no trainable parameter; unfreeze those to be trained")
     layout = Layout(module)
     loader = loader.original if isinstance(loader, PrivateLoader) else loader
-    return (
-        layout,
-        loader,
-        read_loader(loader, layout.ranks, check.flag("poisson_sampling", poisson)),
-    )
+    return layout, loader, read_loader(loader, layout.ranks, poisson, rate)
 
 
 def _criterion_to_return(

@@ -6,25 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
-from fsdp_dp import torch_compat
-from fsdp_dp.clipping.backward import Backward, Sink
-from fsdp_dp.clipping.styles import Flat
-from fsdp_dp.clipping.tape import Tape
-from fsdp_dp.parallel.accumulator import Accumulator, Intake
-from fsdp_dp.parallel.cap import Cap
+from fsdp_dp import check, torch_compat
+from fsdp_dp.mechanism import Mechanism, changed_mid_draw
 from fsdp_dp.parallel.layout import Layout
-from fsdp_dp.parallel.wire import Wire
-from fsdp_dp.precision.loss_scale import LossScale
 from fsdp_dp.precision.setting import Precision
-from fsdp_dp.privacy.dropped import Dropped
-from fsdp_dp.privacy.ledger import Ledger, Tally
-from fsdp_dp.privacy.noise import Noise
-from fsdp_dp.privacy.plan import Plan
 
-_SCALE_KEY = "loss_scale"  # in `state_dict`
+_SCALE_KEY, _ACCOUNT_KEY = "loss_scale", "privacy"  # in `state_dict`
 
 
 class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
@@ -34,57 +23,48 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     be built on either.
     """
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        *,
-        model: nn.Module,
-        layout: Layout,
-        plan: Plan,
-        style: Flat,
-        precision: Precision,
-        ledger: Ledger,
-        noise: Noise,
-    ) -> None:
-        self.original_optimizer = optimizer
-        self._layout, self._plan, self._ledger, self._noise = layout, plan, ledger, noise
-        self._accumulator = Accumulator(layout)
+    def __init__(self, optimizer: Optimizer, mechanism: Mechanism) -> None:
+        self.original_optimizer, self._mechanism, self.tape = optimizer, mechanism, mechanism.tape
         self._rates_in_draw: list[float] | None = None
-        self._style, self._precision = style, precision
-        self._loss_scale, self._dropped = LossScale.of(precision), Dropped()
         self._scalers_counts: list[tuple[float, float]] | None = None
-        sink = Sink(self._open_intake, self._dropped.note)
-        self.tape = Tape(model, layout, Backward(layout.ranks, plan, style, self._loss_scale, sink))
-        self._clear_gradients()
 
     @property
     def noise_multiplier(self) -> float:
-        return self._plan.noise_multiplier
+        """For the coming step. A schedule may set it between steps, alike on all ranks."""
+        return self._mechanism.plan.noise_multiplier
+
+    @noise_multiplier.setter
+    def noise_multiplier(self, value: float) -> None:
+        self._mechanism.set_noise_multiplier(check.non_negative("noise_multiplier", value))
 
     @property
     def max_grad_norm(self) -> float:
-        """The bound over all parameters together, for the coming step."""
-        return self._style.bound
+        """The bound over all parameters together, for the coming step. A schedule may set it."""
+        return self._mechanism.style.bound
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float) -> None:
+        self._mechanism.set_bound(check.positive("max_grad_norm", value))
 
     @property
-    def expected_batch_size(self) -> int:
+    def expected_batch_size(self) -> float:
         """The batch size that was asked for, over all ranks."""
-        return self._plan.batch_size
+        return self._mechanism.plan.batch_size
 
     @property
     def accumulating(self) -> bool:
         """Whether the last `step()` only added a micro-batch, with more of its draw to come."""
-        return self._ledger.mid_draw
+        return self._mechanism.ledger.mid_draw
 
     @property
     def loss_scale(self) -> float:
         """The scale that the precision setting applies in the coming step."""
-        return 1.0 if self._loss_scale is None else self._loss_scale.value
+        return 1.0 if (scale := self._mechanism.loss_scale) is None else scale.value
 
     @property
     def dropped_fraction(self) -> float:
         """The share of this rank's examples so far that were not finite. It has no noise."""
-        return self._dropped.fraction
+        return self._mechanism.dropped.fraction
 
     @contextlib.contextmanager
     def counting_overflows(self, counts: list[tuple[float, float]]) -> Iterator[None]:
@@ -97,24 +77,19 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the noised sum, unless the draw has further micro-batches."""
-        loss = None
+        loss, layout = None, self._mechanism.layout
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        check_optimizer(self.original_optimizer, self._layout)
-        self._check_rates()
-        self._drop_abandoned_draw()
-        tally = self._ledger.settle()
-        if tally is None:
-            self._rates_in_draw = self._rates()
+        check_optimizer(self.original_optimizer, layout)
+        rates = [float(group.get("lr") or 0) for group in self.param_groups]
+        if self.accumulating and rates != self._rates_in_draw:
+            raise changed_mid_draw("the learning rate")
+        self._rates_in_draw = rates
+        if not self._mechanism.step(self._scalers_counts):
             return loss
-        self._rates_in_draw = None
-        self.tape.steps += 1
-        self._layout.reshard()
-        self._clear_gradients()
-        self._release(tally)
         if isinstance(self.original_optimizer, torch.optim.SparseAdam):
-            for piece in self._layout.slices:
+            for piece in layout.slices:
                 if piece.parameter.grad is not None:
                     piece.parameter.grad = piece.parameter.grad.to_sparse(1)
         self.original_optimizer.step()
@@ -128,15 +103,19 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self.original_optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.original_optimizer.state_dict()
-        return state if self._loss_scale is None else state | {_SCALE_KEY: self._loss_scale.state()}
+        """Return the optimizer's state with the engine's account, so that no resume loses that."""
+        state, scale = self.original_optimizer.state_dict(), self._mechanism.loss_scale
+        state[_ACCOUNT_KEY] = self._mechanism.ledger.account.state()
+        return state if scale is None else state | {_SCALE_KEY: scale.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.original_optimizer.load_state_dict(
-            {key: value for key, value in state_dict.items() if key != _SCALE_KEY}
-        )
-        if self._loss_scale is not None:
-            self._loss_scale.load(state_dict.get(_SCALE_KEY))
+        state = dict(state_dict)
+        account, scale = state.pop(_ACCOUNT_KEY, None), state.pop(_SCALE_KEY, None)
+        if account is not None:
+            self._mechanism.ledger.account.load(account)
+        self.original_optimizer.load_state_dict(state)
+        if self._mechanism.loss_scale is not None:
+            self._mechanism.loss_scale.load(scale)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer":
@@ -144,7 +123,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         return getattr(self.original_optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("noise_multiplier", "max_grad_norm", "expected_batch_size"):
+        if name == "expected_batch_size":
             raise AttributeError(f"{name} is fixed; call make_private again to change it")
         if name == "grad_scale":
             raise ValueError(
@@ -155,61 +134,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         object.__setattr__(self.original_optimizer if shared else self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("a private optimizer holds the noise key; save optimizer.state_dict()")
-
-    def _release(self, tally: Tally) -> None:
-        """Write the noised gradients, charge the step, and act on its noised counts."""
-        plan, scale, noise = self._plan, self._loss_scale, self._noise
-        counted = self._scalers_counts is not None or (scale is not None and scale.dynamic)
-        add_noise = noise.next_step(plan.gradient_noise_multiplier(counted) * self._style.bound)
-        cap = Cap(self._precision.max_gradient_norm, self._precision.max_gradient_value)
-        (*totals, overflows), votes = self._accumulator.release(
-            add_noise, plan.divisor, (*tally, self._dropped.overflows_in_step), self._wire(), cap
-        )
-        self._ledger.charge(Tally(*totals))
-        if (sigma := plan.count_noise_multiplier) is not None:
-            noised = noise.noised_count("votes", float(votes), sigma / 2)  # a vote is ±½
-            self._style.adapt(noised / plan.batch_size)
-        if scale is not None:
-            scale.log(self.tape.steps)
-        if counted:
-            std = plan.overflow_noise_multiplier
-            count = noise.noised_count("overflows", overflows, std), std
-            if self._scalers_counts is not None:
-                self._scalers_counts.append(count)
-            if scale is not None and scale.dynamic:
-                scale.observe(*count)
-        self._dropped.end_step(scaled=counted)
-
-    def _wire(self) -> Wire:
-        name, ranks = self._precision.reduce_dtype, self._layout.ranks.size
-        return Wire.of(name, self._style.bound, self._plan.batch_size, ranks)
-
-    def _open_intake(self, examples: int, calls: int) -> Intake:
-        self._drop_abandoned_draw()
-        self._ledger.note_pass(examples, calls)
-        return self._accumulator.open_intake(self._wire())
-
-    def _drop_abandoned_draw(self) -> None:
-        if self._ledger.drop_abandoned_draw():
-            self._accumulator.discard()
-            self._dropped.discard_step()
-            self._rates_in_draw = None
-
-    def _clear_gradients(self) -> None:
-        for piece in self._layout.slices:
-            piece.parameter.grad = None
-
-    def _rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for group in self.param_groups]
-
-    def _check_rates(self) -> None:
-        if self._rates_in_draw is not None and self._rates_in_draw != self._rates():
-            raise RuntimeError(
-                "the learning rate changed between two micro-batches of one draw. Their number "
-                "depends on the data, so the schedule would too; write "
-                "`if not optimizer.accumulating: scheduler.step()`"
-            )
+        raise TypeError("a private optimizer holds the noise key; use engine.save_checkpoint")
 
 
 def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_dp import check
 from fsdp_dp.clipping.anchor import Call, call_of, walk
 from fsdp_dp.optimizer import PrivateOptimizer
 from fsdp_dp.precision.loss_scale import LossScale
-from fsdp_dp.privacy import plan as check
 from fsdp_dp.trees import map_tensors
 
 

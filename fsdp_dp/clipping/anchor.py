@@ -38,6 +38,7 @@ class Call:
     number: int
     examples: int
     sketch: Sketch
+    identity: object  # equal for calls on the very same tensors
     uses: list[Use]
     doubts: list[Tensor | bool]  # See Note [Routing].
     recording: Recording
@@ -63,8 +64,8 @@ Arrival = tuple[Call, tuple[Tensor | None, ...]]
 class Anchors:
     """Calls `on_backward` once per backward, with the calls it reached and their gradients."""
 
-    def __init__(self, on_backward: Callable[[list[Arrival]], None]) -> None:
-        self._on_backward = on_backward
+    def __init__(self, on_backward: Callable[[list[Arrival]], None], batch_size: float) -> None:
+        self._on_backward, self._batch_size = on_backward, batch_size
         self._arrivals: list[Arrival] = []
         self._rescaled: list[Arrival] = []  # from `mean`
         self._nested = False
@@ -104,9 +105,7 @@ class Anchors:
 
     def mean(self, losses: Tensor, call: Call) -> Tensor:
         """Return the mean of one loss per example. See Note [Rounding and the mean]."""
-        return (
-            _Mean.apply(self._end, self, call, [losses]) if call.rounds_gradients else losses.mean()
-        )
+        return _Mean.apply(self._end, self, [losses]) if call.rounds_gradients else losses.mean()
 
     def _send_rescaled(self, losses: Tensor, weights: Tensor) -> None:
         plain, self._nested = self._take(), True
@@ -191,8 +190,8 @@ class _Mean(torch.autograd.Function):
     """Runs the backward of the losses by itself, so that their gradients arrive apart."""
 
     @staticmethod
-    def forward(ctx: Any, end: Tensor, anchors: Anchors, call: Call, losses: list[Tensor]) -> Any:
-        ctx.anchors, ctx.call, ctx.losses = anchors, call, losses
+    def forward(ctx: Any, end: Tensor, anchors: Anchors, losses: list[Tensor]) -> Any:
+        ctx.anchors, ctx.losses = anchors, losses
         return losses[0].detach().mean()
 
     @staticmethod
@@ -200,9 +199,8 @@ class _Mean(torch.autograd.Function):
         if not ctx.losses:
             raise second_backward()
         losses = ctx.losses.pop()
-        batch_size = round(len(losses) / ctx.call.share)
-        ctx.anchors._send_rescaled(losses, (gradient / batch_size).expand(len(losses)))
-        return None, None, None, None
+        ctx.anchors._send_rescaled(losses, (gradient / ctx.anchors._batch_size).expand(len(losses)))
+        return None, None, None
 
 
 def second_backward() -> RuntimeError:

@@ -46,7 +46,7 @@ class Replayer(Protocol):
 
 
 class Sink(NamedTuple):
-    open_intake: Callable[[int, int], Intake]  # takes the examples and the calls of one loss
+    open_intake: Callable[[int, list[object]], Intake]  # takes a loss's examples and calls
     note_dropped: Callable[[int, int, int], None]  # its examples, those dropped, those overflowed
 
 
@@ -60,7 +60,7 @@ class Backward:
     def __init__(
         self, ranks: Ranks, plan: Plan, style: Flat, loss_scale: LossScale | None, sink: Sink
     ) -> None:
-        self._ranks, self._plan, self._style, self._sink = ranks, plan, style, sink
+        self._ranks, self.plan, self._style, self._sink = ranks, plan, style, sink
         self.loss_scale = loss_scale
         self._findings, self.schedule = Findings(), Schedule()
         self._warned_of: set[str] = set()
@@ -93,7 +93,8 @@ class Backward:
             for call in calls:
                 call.release()
             clipped = ClippedSum(graph, uses, general, tape.parameters, self._style, scale)
-            open_intake = functools.partial(self._sink.open_intake, examples, len(calls))
+            identities = [call.identity for call in calls]
+            open_intake = functools.partial(self._sink.open_intake, examples, identities)
             self.passes = 2 if two_passes else 1
             if self._style.by_group:
                 clipped.group_by_group(open_intake())
@@ -110,8 +111,8 @@ class Backward:
 
     def share(self, examples: int, dtypes: set[torch.dtype]) -> float | None:
         """Return `Call.share` for a call with this many examples."""
-        applies = self._plan.loss_reduction == "mean" and not dtypes.isdisjoint(HALF)
-        return examples / self._plan.batch_size if applies else None
+        applies = self.plan.loss_reduction == "mean" and not dtypes.isdisjoint(HALF)
+        return examples / self.plan.batch_size if applies else None
 
     def _scale(self, calls: list[Call], graph: Graph) -> float:
         """Scale the outputs' gradients if that is due, and return what makes them the examples'."""
@@ -124,8 +125,8 @@ class Backward:
                 "one loss depends on calls of the model in half and in full precision; "
                 "run them alike"
             )
-        summed = self._plan.loss_reduction == "sum" or calls[0].share is not None
-        return (self._plan.divisor if summed else graph.examples) / (loss_scale or 1)
+        summed = self.plan.loss_reduction == "sum" or calls[0].share is not None
+        return (self.plan.divisor if summed else graph.examples) / (loss_scale or 1)
 
     def _prepare(
         self, tape: Replayer, calls: list[Call], graph: Graph, uses: list[Use]

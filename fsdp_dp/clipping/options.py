@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from fsdp_dp import check
 from fsdp_dp.clipping.styles import Adaptive, Automatic, Flat, PerGroup, PerLayer
-from fsdp_dp.privacy import plan as check
 
 STYLES = ("flat", "per_layer", "per_group", "automatic", "adaptive")
 
@@ -48,20 +48,6 @@ def choose_style(
     return {"flat": Flat, "automatic": Automatic, "per_layer": PerLayer}[clipping](bound)
 
 
-def count_noise(style: Flat, std: float | None, sigma: float, batch_size: int) -> float | None:
-    """Return the noise multiplier of the style's votes, whose sensitivity is ½, if it has any."""
-    if not isinstance(style, Adaptive):
-        return None
-    if std is None:
-        return 2 * max(batch_size / 20, 2 * sigma) if sigma else 0.0
-    if check.non_negative("unclipped_num_std", std) <= sigma / 2 and sigma:
-        raise ValueError(
-            f"unclipped_num_std = {std} would spend the whole budget on the count; it must be "
-            f"above half the noise multiplier, {sigma / 2:.4g}"
-        )
-    return 2 * float(std)
-
-
 def _per_group(model: nn.Module, bounds: Bounds, trainable: list[str]) -> PerGroup:
     if not isinstance(bounds, Mapping) or not bounds:
         raise ValueError(
@@ -96,5 +82,6 @@ def _adaptive(bound: float, given: Mapping[str, float]) -> Adaptive:
             f"max_grad_norm = {bound} must lie between min_clipbound = {lowest} and "
             f"max_clipbound = {highest}"
         )
+    read("unclipped_num_std", 0.0, check.non_negative)
     quantile = read("target_unclipped_quantile", 0.5, check.probability)
     return Adaptive(bound, quantile, read("clipbound_learning_rate", 0.2), lowest, highest)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -46,6 +46,10 @@ class Flat:
 
     def adapt(self, mean_vote: float) -> None:
         """Take in a step's noised votes, over the expected batch size."""
+
+    def rescale(self, bound: float) -> None:
+        """Change the bound over all parameters. Those of the groups keep their proportions."""
+        self.bound = bound
 
 
 @dataclass
@@ -90,6 +94,9 @@ class PerLayer(Flat):
             )
         return [Group((name,), self.bounds[name]) for name in trainable]
 
+    def rescale(self, bound: float) -> None:
+        self.bound, self.bounds = bound, self.bounds and _rescaled(self.bounds, bound)
+
 
 @dataclass
 class PerGroup(Flat):
@@ -114,8 +121,16 @@ class PerGroup(Flat):
             members.setdefault(self._patterns_of[name], []).append(name)
         return [Group(names, self.bounds[patterns]) for patterns, names in members.items()]
 
+    def rescale(self, bound: float) -> None:
+        self.bound, self.bounds = bound, _rescaled(self.bounds, bound)
+
     def first_match(self, name: str) -> tuple[str, ...] | None:
         for patterns in self.bounds:
             if any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in patterns):
                 return patterns
         return None
+
+
+def _rescaled(bounds: dict[Any, float], total: float) -> dict[Any, float]:
+    factor = total / math.hypot(*bounds.values())
+    return {key: bound * factor for key, bound in bounds.items()}

@@ -32,7 +32,7 @@ class Tape:
         self.steps = 0  # the optimizer counts them
         self.plain_loss = False  # whether no criterion sees to Note [Rounding and the mean]
         self.latest_shape = torch.Size()  # of the latest forward's first output
-        self.anchors = Anchors(self._on_backward)
+        self.anchors = Anchors(self._on_backward, backward.plan.batch_size)
         self._guard, self._origins = StateGuard(model), Origins()
         self.parameters = Parameters(model, self._origins)
         self.capture = Capture(self._origins, self._guard)
@@ -131,7 +131,16 @@ class Tape:
             dtypes.update(t.dtype for t in tensors_in(output) if t.requires_grad)
             share = self.backward.share(examples, dtypes)
             call = Call(
-                self._calls, examples, inputs.sketch, uses, doubts, recording, chain, dtypes, share
+                self._calls,
+                examples,
+                inputs.sketch,
+                inputs.identity,
+                uses,
+                doubts,
+                recording,
+                chain,
+                dtypes,
+                share,
             )
             widened = self.backward.loss_scale is not None or (
                 share is not None and self.plain_loss

@@ -1,60 +1,132 @@
-"""The `fsdp-dp` command."""
+"""The `fsdp-dp` command. It imports what a command needs only once that is chosen."""
 
 import argparse
 import os
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from fsdp_dp.errors import UnsupportedModelError
-from fsdp_dp.job.config import load_config, shipped_configs
-from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, JobError, Stopped, sentence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments, argv) or 0
+    except Stopped as stop:
+        return stop.status
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0" or REPORTED_BY_LAUNCHER in os.environ:
+            print(f"fsdp-dp: {sentence(error)}", file=sys.stderr)
+        else:  # every rank has met the same mistake, and torchrun ends all when one has ended
+            time.sleep(3)
+        return 2
+
+
+def _train(arguments: argparse.Namespace, _: Sequence[str]) -> None:
+    from fsdp_dp.job.config import load_config
+
     source, overrides = arguments.config, arguments.overrides
     if "=" in source and not Path(source).is_file():
         source, overrides = "quickstart", [source, *overrides]
-    try:
-        _train(source, overrides)
-    except (JobError, UnsupportedModelError) as error:
-        print(f"fsdp-dp: {error}", file=sys.stderr)
-        return 2
-    return 0
-
-
-def _train(source: str, overrides: list[str]) -> None:
     config, name = load_config(source, overrides), Path(source).stem
     if "LOCAL_RANK" in os.environ:
+        if config.checkpoint.every and config.output_dir is None:
+            raise JobError("set output_dir, so that a restarted job finds its checkpoint")
+        from fsdp_dp.job.rank import run_on_rank
         from fsdp_dp.job.train import train
 
-        train(config, name)
-        return
+        run_on_rank(lambda device: train(config, name, device))
     from fsdp_dp.job.launcher import launch
+    from fsdp_dp.job.output import OutputDir, choose_folder
     from fsdp_dp.job.records import load_records
-    from fsdp_dp.job.report import prepare_output_dir
 
-    # What can be checked here is reported once, and not by every rank.
-    load_records(config)
-    if config.output_dir is not None:
-        prepare_output_dir(config, name)
-    launch(config, ["train", source, *overrides])
+    folder = choose_folder(config, name)
+    OutputDir(folder, config, load_records(config).digest()).check()  # sooner than the ranks can
+    launch(config.nproc, ["train", source, *overrides, f"output_dir={folder}"])
+
+
+def _audit(arguments: argparse.Namespace, argv: Sequence[str]) -> None:
+    from fsdp_dp.job.config import audit_settings
+
+    settings = audit_settings(vars(arguments))
+    if "LOCAL_RANK" in os.environ:
+        from fsdp_dp.job.audit import report_audit
+        from fsdp_dp.job.rank import run_on_rank
+
+        run_on_rank(lambda device: report_audit(settings, device))
+    from fsdp_dp.job.launcher import launch
+
+    launch(settings.nproc, argv)
+
+
+def _epsilon(arguments: argparse.Namespace, _: Sequence[str]) -> int:
+    from fsdp_dp.job.epsilon import calculate, recompute
+
+    if arguments.record is None:
+        calculate(arguments)
+        return 0
+    for flag in _CALCULATOR:
+        if getattr(arguments, flag.replace("-", "_")) is not None:
+            raise JobError(f"a privacy.json states its own steps; drop the file, or --{flag}")
+    return 0 if recompute(arguments.record, arguments.delta, arguments.accountant) else 1
+
+
+_CALCULATOR = {
+    "noise-multiplier": "to find its epsilon",
+    "target-epsilon": "to find its noise multiplier",
+    "sample-rate": "each record's chance to be in a step",
+    "batch-size": "with --data-size, in place of --sample-rate",
+    "data-size": "the number of records",
+    "steps": "optimizer steps",
+    "epochs": "in place of --steps",
+}
+
+_AUDIT = {
+    "nproc": "ranks (default: one per GPU, else 2)",
+    "strategy": "fsdp (default), ddp or hsdp",
+    "precision": "fp32 (default), bf16 and so on",
+    "noise-multiplier": "default: 1.5",
+    "sample-rate": "default: 0.5",
+    "steps": "default: 4",
+    "canaries": "half of them are trained on (default: 200000)",
+    "delta": "default: 0.001",
+    "confidence": "default: 0.95",
+    "seed": "makes the audit repeatable",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fsdp-dp", description="Differentially private training.")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "train a language model privately on a text file"
-    train = commands.add_parser("train", help=summary, description=summary)
+
+    def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(run=run)
+        return added
+
+    train = command("train", _train, "train a model privately, or resume its training")
     train.add_argument(
         "config",
         metavar="CONFIG",
         nargs="?",
         default="quickstart",
-        help=f"a YAML file, or one of: {', '.join(shipped_configs())} (default: quickstart)",
+        help="a YAML file, or the name of one that comes with the package (default: quickstart)",
     )
     train.add_argument(
         "overrides", metavar="KEY=VALUE", nargs="*", help="such as train.steps=50 or nproc=4"
     )
+    epsilon = command("epsilon", _epsilon, "recompute a run's epsilon, or calculate one")
+    epsilon.add_argument("record", nargs="?", type=Path, help="a privacy.json, or its folder")
+    for flag, meaning in _CALCULATOR.items():
+        epsilon.add_argument(f"--{flag}", type=float, metavar="X", help=meaning)
+    epsilon.add_argument("--delta", type=float, metavar="X", help="default: the record's")
+    epsilon.add_argument("--accountant", choices=("prv", "rdp", "gdp"), help="default: prv")
+    audit = command("audit", _audit, "bound epsilon from below, by training on canaries")
+    for flag, meaning in _AUDIT.items():
+        audit.add_argument(f"--{flag}", metavar="X", help=meaning)
     return parser

@@ -1,6 +1,7 @@
 """The job's settings: a YAML file, then KEY=VALUE overrides, checked as a whole."""
 
 import difflib
+import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.schema import Config
+from fsdp_dp.job.schema import AuditSettings, Config
 from fsdp_dp.job.text import read_lines
 
 # An override of either key of a pair replaces the file's choice.
@@ -39,6 +40,21 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         return Config.model_validate(_nest(settings | given))
     except ValidationError as error:
         raise JobError("; ".join(_explain(problem) for problem in error.errors())) from None
+
+
+def audit_settings(flags: dict[str, Any]) -> AuditSettings:
+    given = {key: flags[key] for key in AuditSettings.model_fields if flags[key] is not None}
+    try:
+        return AuditSettings.model_validate(given)
+    except ValidationError as error:
+        problem: Any = error.errors()[0]
+        flag = [f"--{key}".replace("_", "-") for key in problem["loc"]]
+        raise JobError(_explain(problem | {"loc": flag})) from None
+
+
+def flattened(config: Config) -> dict[str, Any]:
+    """Return every value by its dotted key."""
+    return {key: operator.attrgetter(key)(config) for key in config_keys()}
 
 
 def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:

@@ -1,5 +1,29 @@
-"""The error that the command line shows as one sentence, with no traceback."""
+"""What ends a command, and the one sentence that tells of it."""
+
+import os
+import traceback
+
+from fsdp_dp.errors import CheckpointError, UnsupportedModelError
+
+REPORTED_BY_LAUNCHER = "FSDP_DP_LAUNCHED"  # in the ranks' environment
 
 
 class JobError(Exception):
     """The config, a file or the environment keeps the job from running."""
+
+
+class Stopped(Exception):
+    """A signal asked the job to stop."""
+
+    def __init__(self, signal: int) -> None:
+        self.status = 128 + signal
+
+
+def sentence(error: Exception) -> str:
+    if os.environ.get("FSDP_DP_TRACEBACK"):
+        return "".join(traceback.format_exception(error))
+    if isinstance(error, JobError | UnsupportedModelError | CheckpointError):
+        return str(error)
+    where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}{where}: {first_line} (FSDP_DP_TRACEBACK=1 shows where)"

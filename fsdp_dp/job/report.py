@@ -1,7 +1,7 @@
 """What a run shows and leaves: progress, metrics.jsonl, privacy.json and the model."""
 
-import itertools
 import json
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,51 +9,51 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.schema import Config
+from fsdp_dp.job.output import OutputDir
+from fsdp_dp.job.text import write_whole
 
-FORMAT_VERSION = 1  # of privacy.json and of each line of metrics.jsonl
-
-_RESULTS = ("model", "privacy.json")
-
-
-def prepare_output_dir(config: Config, name: str) -> Path:
-    """Return the run's folder, created if need be. No finished run is overwritten."""
-    if config.output_dir is None:
-        names = (name if n == 1 else f"{name}-{n}" for n in itertools.count(1))
-        folder = next(path for path in (Path("runs", n) for n in names) if not path.exists())
-    else:
-        folder = Path(config.output_dir).expanduser()
-    if any((folder / result).exists() for result in _RESULTS):
-        raise JobError(f"{folder} already holds a run; choose another output_dir, or remove it")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "metrics.jsonl").write_text("")
-    except OSError as error:
-        raise JobError(f"cannot write to output_dir {folder}: {error.strerror}") from None
-    return folder
+FORMAT_VERSION = 1  # of each line of metrics.jsonl
 
 
 class Report:
     """Rank 0's voice. Without a folder, as on the other ranks, it does nothing."""
 
-    def __init__(self, folder: Path | None, steps: int) -> None:
-        self._folder = folder
+    def __init__(self, output: OutputDir | None, steps: int) -> None:
+        self._output = output
         self._steps = steps
         self._bar: Any = None
 
     def say(self, message: str) -> None:
-        if self._folder is not None:
-            print(message, flush=True)
+        if self._output is not None:
+            tqdm.write(message)
+            sys.stdout.flush()
+
+    def begin(self, done: int) -> None:
+        """Drop the metrics of steps that were lost, and a line that a kill cut short."""
+        if self._output is None:
+            return
+        with self._output.metrics.open("r+b") as file:
+            kept = 0
+            for line in file if done else ():
+                try:
+                    entry = json.loads(line)
+                except ValueError:
+                    break
+                final = "eval_loss" in entry and entry["step"] == done  # it is measured again
+                if not line.endswith(b"\n") or entry["step"] > done or final:
+                    break
+                kept += len(line)
+            file.truncate(kept)
+        self.say("Losses and accuracies have no noise: they are not private.")
 
     def step(self, step: int, loss: float | None, learning_rate: float, **more: float) -> None:
         """Log a step. An empty draw has no loss."""
-        if self._folder is None:
+        if self._output is None:
             return
         self._log(step=step, train_loss=loss, learning_rate=learning_rate, **more)
         shown = "none" if loss is None else f"{loss:.3f}"
         if sys.stderr.isatty():
-            self._bar = self._bar or tqdm(total=self._steps, unit="step")
+            self._bar = self._bar or tqdm(total=self._steps, initial=step - 1, unit="step")
             self._bar.set_postfix_str(f"loss {shown}", refresh=False)
             self._bar.update()
             if step == self._steps:
@@ -68,24 +68,26 @@ class Report:
 
     def finish(self, save_model: Callable[[Path], None], privacy: dict[str, Any]) -> None:
         """Write the model, then privacy.json, whose presence marks a finished run."""
-        if self._folder is None:
+        if self._output is None:
             return
-        partial = self._folder / "model.partial"
-        partial.mkdir(exist_ok=True)
+        model, partial = self._output.path / "model", self._output.path / "model.partial"
+        for left in (model, partial):  # by an attempt of this job that was killed here
+            shutil.rmtree(left, ignore_errors=True)
+        partial.mkdir()
         save_model(partial)
-        partial.rename(self._folder / "model")
-        record = {"version": FORMAT_VERSION, **privacy}
-        (self._folder / "privacy.json").write_text(json.dumps(record, indent=2) + "\n")
+        partial.rename(model)
+        write_whole(self._output.privacy, json.dumps(privacy, indent=2, ensure_ascii=False) + "\n")
         sign = "is approximately" if privacy["epsilon_is_approximate"] else "="
         self.say(f"epsilon {sign} {privacy['epsilon']:.3f} at delta = {privacy['delta']:g}")
-        if privacy["randomness"] == "seed":
-            self.say("This run is seeded: its epsilon holds only while the seed stays secret.")
+        for note in privacy["notes"]:
+            self.say(note)
         self.say(
-            f"Wrote {self._folder}. The guarantee covers model/ and privacy.json, and not the "
-            "losses shown here and in metrics.jsonl."
+            f"Wrote {self._output.path}. The guarantee covers model/ and privacy.json; release "
+            "nothing else from there."
         )
 
     def _log(self, **values: Any) -> None:
-        if self._folder is not None:
-            with (self._folder / "metrics.jsonl").open("a") as file:
-                file.write(json.dumps({"version": FORMAT_VERSION, **values}) + "\n")
+        if self._output is not None:
+            with self._output.metrics.open("a") as file:
+                file.write(json.dumps({"version": FORMAT_VERSION, **values, "noised": False}))
+                file.write("\n")

@@ -12,6 +12,7 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Text = Annotated[str, Field(min_length=1)]
 
 BYTE_TRANSFORMER = "byte-transformer"
@@ -73,12 +74,18 @@ class PrivacyConfig(_Section):
     noise_multiplier: Positive | None = None
     delta: Fraction
     max_grad_norm: Positive
+    accountant: Literal["prv", "rdp", "gdp"] = "prv"
+    max_epsilon: Positive | None = None  # a hard budget: training ends before it is passed
 
     @model_validator(mode="after")
     def _check_noise(self) -> Self:
         if (self.target_epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("set exactly one of target_epsilon and noise_multiplier")
         return self
+
+
+class CheckpointConfig(_Section):
+    every: Count | None = None  # steps; a job that is told to stop saves in any case
 
 
 class ParallelConfig(_Section):
@@ -133,12 +140,13 @@ class Config(_Section):
     version: Annotated[int, Field(ge=1, le=1)] = 1  # of this format
     output_dir: Text | None = None  # the default is a new folder under runs/
     nproc: Count | None = None  # the default is one rank per GPU, or two on the CPU
-    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None  # without it the key is the system's
+    seed: Seed | None = None  # without it the key is the system's
     task: Literal["causal_lm", "image_classification"] = "causal_lm"
     model: ModelConfig
     data: DataConfig
     train: TrainConfig
     privacy: PrivacyConfig
+    checkpoint: CheckpointConfig = CheckpointConfig()
     parallel: ParallelConfig = ParallelConfig()
     precision: PrecisionConfig = PrecisionConfig()
 
@@ -149,4 +157,23 @@ class Config(_Section):
             raise ValueError(f"task image_classification and model.name {TANH_CNN} go together")
         if images != (self.data.classes is not None):
             raise ValueError("set data.classes for image_classification, and for no other task")
+        return self
+
+
+class AuditSettings(_Section):
+    nproc: Count | None = None
+    strategy: Literal["fsdp", "ddp", "hsdp"] = "fsdp"
+    precision: Text = "fp32"
+    noise_multiplier: Positive = 1.5
+    sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
+    steps: Count = 4
+    canaries: Annotated[int, Field(ge=2)] = 200_000
+    delta: Fraction = 1e-3
+    confidence: Fraction = 0.95
+    seed: Seed | None = None
+
+    @model_validator(mode="after")
+    def _check_precision(self) -> Self:
+        with warnings.catch_warnings(action="ignore"):
+            Precision.read(self.precision)
         return self

@@ -1,6 +1,7 @@
-"""Reads the users' text files, configs and data alike."""
+"""Reads the users' text files, configs and data alike, and writes the job's own."""
 
 import codecs
+import os
 from pathlib import Path
 
 from fsdp_dp.job.errors import JobError
@@ -35,6 +36,16 @@ def read_lines(path: Path) -> list[str]:
                 "byte-order mark do; save the file as UTF-8 text"
             )
     return lines
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace the file at once, so that a kill leaves the old one or the new one."""
+    draft = path.with_name(f"{path.name}.partial")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def _split(text: str) -> list[str]:

@@ -1,10 +1,11 @@
 """One rank's part of the training job. It uses the library's public surface alone."""
 
-import datetime
+import hashlib
 import math
 import os
-import warnings
 from collections.abc import Iterator
+from pathlib import Path
+from signal import SIGINT, SIGTERM
 from typing import Any
 
 import torch
@@ -14,49 +15,55 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
-from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
-from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.records import load_records
-from fsdp_dp.job.report import Report, prepare_output_dir
+from fsdp_dp import DPDDP, BudgetExhaustedError, FSDP2Wrapper, PrivacyEngine
+from fsdp_dp.job.errors import JobError, Stopped
+from fsdp_dp.job.output import OutputDir, choose_folder
+from fsdp_dp.job.rank import StopRequest
+from fsdp_dp.job.records import Records, load_records
+from fsdp_dp.job.report import Report
 from fsdp_dp.job.schema import Config, TrainConfig
 from fsdp_dp.job.tasks import load_task
 from fsdp_dp.job.tasks.task import IGNORED
 
-_TIMEOUT = datetime.timedelta(minutes=15)
 
-
-def train(config: Config, name: str) -> None:
-    """Run the job on this rank, which torchrun has started."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-        dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
-    else:
-        dist.init_process_group("gloo", timeout=_TIMEOUT)
-    # The report says the first. The second is about writes in place to logits, and there are none.
-    warnings.filterwarnings("ignore", "This ε holds only while the seed")
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    _Job(config, name, device).run()
-    dist.barrier()
-    dist.destroy_process_group()
+def train(config: Config, name: str, device: torch.device) -> None:
+    """Run the job on this rank, from its checkpoint if it has one."""
+    records, first = load_records(config), dist.get_rank() == 0
+    digest = records.digest()
+    if len(set(_gathered(digest))) > 1:
+        raise JobError(f"the ranks read different records from {config.data.path}; make it equal")
+    output = OutputDir(Path(_gathered(choose_folder(config, name))[0]), config, digest)
+    restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if _gathered(first and restarted and output.holds_this_job_finished())[0]:
+        return  # a rank was killed as the job ended
+    if first:
+        output.claim()
+    _Job(config, records, output, device).run()
 
 
 class _Job:
-    def __init__(self, config: Config, name: str, device: torch.device) -> None:
-        self.config, self.device = config, device
-        records = load_records(config)
-        if config.seed is not None:
-            torch.manual_seed(
-                config.seed + dist.get_rank()
-            )  # rank 0's weights, each its own dropout
+    def __init__(
+        self, config: Config, records: Records, output: OutputDir, device: torch.device
+    ) -> None:
+        self.config, self.output, self.device = config, output, device
+        if config.seed is not None:  # rank 0's weights, and each rank's own dropout
+            text = f"torch {config.seed} {dist.get_rank()}"
+            torch.manual_seed(int.from_bytes(hashlib.sha256(text.encode()).digest()[:7]))
         self.task = load_task(config, records)
         self.steps = config.train.total_steps(len(records.train))
-        folder = prepare_output_dir(config, name) if dist.get_rank() == 0 else None
-        self.report = Report(folder, self.steps)
-        self.engine = PrivacyEngine(secure_mode=config.seed is None, seed=config.seed)
+        self.report = Report(output if dist.get_rank() == 0 else None, self.steps)
+        privacy = config.privacy
+        self.engine = PrivacyEngine(
+            accountant=privacy.accountant,
+            secure_mode=config.seed is None,
+            seed=config.seed,
+            max_epsilon=privacy.max_epsilon,
+            delta=privacy.max_epsilon and privacy.delta,
+        )
         self._wrap(self.task.module)
         self.optimizer, self.criterion, self.loader = self._make_private(self.task.module)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
+        self.done = self.saved = 0  # steps
 
     def run(self) -> None:
         config, report = self.config, self.report
@@ -67,23 +74,62 @@ class _Job:
             f"{len(self.task.train)} training records{self.task.remark}, "
             f"{len(self.task.held_out)} held out"
         )
-        self._evaluate(0)
-        self.task.module.train()
-        schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
-        scale = self.optimizer.loss_scale
-        for step, loss in zip(range(1, self.steps + 1), self._steps(), strict=False):
-            more = {"loss_scale": scale} if config.precision.log_loss_scale else {}
-            report.step(step, loss, float(schedule.get_last_lr()[0]), **more)
-            scale = self.optimizer.loss_scale
-            schedule.step()
-        self._evaluate(self.steps)
+        if _gathered(self.output.resumes)[0]:
+            found = self.engine.load_checkpoint(self.output.checkpoint, **self._saved_objects())
+            self.done = self.saved = found["step"]
+            report.say(f"resumed after step {self.done}")
+        report.begin(self.done)
+        if not self.done:
+            self._evaluate()
+        self._train()
+        if config.checkpoint.every:  # a job that is killed from here on trains no second model
+            self._save()
+        self._evaluate()
         if (dropped := self.optimizer.dropped_fraction) > 0:
             report.say(f"{dropped:.1%} of rank 0's examples were not finite, and added nothing")
         trained = dict(self.task.module.named_parameters()).keys()
         state = _gathered_state(self.task.module)
         if not all(state[name].isfinite().all() for name in state.keys() & trained):
             raise JobError("the weights are not finite; lower train.learning_rate, or use bf16")
-        report.finish(lambda folder: self.task.save(state, folder), self._privacy_record())
+        record = self.engine.privacy_record(config.privacy.delta)
+        report.finish(lambda folder: self.task.save(state, folder), record)
+
+    def _train(self) -> None:
+        self.task.module.train()
+        every, steps = self.config.checkpoint.every, self._steps(StopRequest())
+        while self.done < self.steps:
+            logged = self.config.precision.log_loss_scale
+            more = {"loss_scale": self.optimizer.loss_scale} if logged else {}
+            try:
+                loss, signal = next(steps)
+            except BudgetExhaustedError:
+                if not self.done:
+                    raise JobError("privacy.max_epsilon allows no step; raise it") from None
+                self.report.say(f"privacy.max_epsilon allows no step after step {self.done}")
+                return
+            self.done += 1
+            self.report.step(self.done, loss, float(self.schedule.get_last_lr()[0]), **more)
+            self.schedule.step()
+            if signal or (every and self.done % every == 0):
+                self._save()
+            if signal:
+                self.report.say(
+                    f"stopped, and saved after step {self.done}; to go on, run the same command "
+                    f"with output_dir={self.output.path}"
+                )
+                raise Stopped(signal)
+
+    def _saved_objects(self) -> dict[str, Any]:
+        return {
+            "module": self.task.module,
+            "optimizer": self.optimizer,
+            "schedulers": self.schedule,
+        }
+
+    def _save(self) -> None:
+        if self.saved < self.done:
+            self.engine.save_checkpoint(self.output.checkpoint, **self._saved_objects())
+            self.saved = self.done
 
     def _wrap(self, module: nn.Module) -> None:
         setting = self.config.precision.setting()
@@ -131,9 +177,9 @@ class _Job:
     def _logits(self, inputs: Tensor) -> Tensor:
         return self.task.logits(inputs.to(self.device))
 
-    def _steps(self) -> Iterator[float | None]:
-        """Take optimizer steps for as long as asked, and yield each one's mean loss."""
-        totals = torch.zeros(2, device=self.device)
+    def _steps(self, stop: StopRequest) -> Iterator[tuple[float | None, int]]:
+        """Take steps for as long as asked. Yield each one's mean loss, and any rank's signal."""
+        totals = torch.zeros(4, device=self.device)
         while True:
             for inputs, targets in self.loader:
                 self.optimizer.zero_grad()
@@ -145,11 +191,15 @@ class _Job:
                 totals[0] += loss.detach() * len(inputs)
                 totals[1] += len(inputs)
                 if not self.optimizer.accumulating:
-                    yield _mean_over_ranks(totals)
+                    totals[2:] = torch.tensor([stop.signal == SIGTERM, stop.signal == SIGINT])
+                    dist.all_reduce(totals)
+                    total, count, terminated, interrupted = totals.tolist()
+                    signal = SIGTERM if terminated else SIGINT if interrupted else 0
+                    yield total / count if count else None, signal
                     totals.zero_()
 
     @torch.no_grad()
-    def _evaluate(self, step: int) -> None:
+    def _evaluate(self) -> None:
         """Report the loss per held-out token, with each record counted once."""
         self.task.module.eval()
         rank, world = dist.get_rank(), dist.get_world_size()
@@ -169,25 +219,7 @@ class _Job:
         dist.all_reduce(totals)
         loss, count, right = totals.tolist()
         if count:
-            self.report.held_out(step, loss / count, right / count)
-
-    def _privacy_record(self) -> dict[str, Any]:
-        train, privacy = self.config.train, self.config.privacy
-        rounded = self.config.precision.checked().reduce_dtype != "float32"
-        return {
-            "epsilon": self.engine.get_epsilon(privacy.delta),
-            "epsilon_is_approximate": rounded and dist.get_world_size() > 1,
-            "delta": privacy.delta,
-            "steps": self.steps,
-            "noise_multiplier": self.optimizer.noise_multiplier,
-            "max_grad_norm": privacy.max_grad_norm,
-            "sample_rate": train.batch_size / len(self.task.train),
-            "sampler": "poisson",
-            "adjacency": "add-or-remove",
-            "unit": "record",
-            "accountant": "prv",
-            "randomness": "system" if self.config.seed is None else "seed",
-        }
+            self.report.held_out(self.done, loss / count, right / count)
 
 
 def _optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
@@ -197,10 +229,10 @@ def _optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
     return torch.optim.AdamW(module.parameters(), rate, weight_decay=decay)
 
 
-def _mean_over_ranks(totals: Tensor) -> float | None:
-    dist.all_reduce(totals)
-    total, count = totals.tolist()
-    return total / count if count else None
+def _gathered(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def _gathered_state(module: nn.Module) -> dict[str, Tensor]:

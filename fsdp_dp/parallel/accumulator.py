@@ -19,7 +19,7 @@ from fsdp_dp.precision.dtypes import wide
 _BUCKET_SIZE = 2**23
 
 # Counts that travel behind a bucket's sums, which spares DP-DDP a collective.
-_COUNTS = 4
+_COUNTS = 6
 
 # Adds noise in place to (the flat values, the parameter's name, the index of the first value).
 AddNoise = Callable[[Tensor, str, int], None]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 from dataclasses import dataclass
 
 import torch
@@ -74,6 +75,10 @@ class Ranks:
         tensor = torch.tensor(list(message), dtype=torch.uint8)
         self.broadcast_(tensor)
         return bytes(tensor.tolist())
+
+    def first_ranks_number(self, number: float) -> float:
+        """Return the first rank's `number`, which other processors may have rounded otherwise."""
+        return struct.unpack("d", self.first_ranks_bytes(struct.pack("d", number)))[0]
 
     def differs(self, message: bytes) -> list[bool]:
         """Tell every rank, for each byte of `message`, whether any two ranks disagree on it."""

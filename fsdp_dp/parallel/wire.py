@@ -15,7 +15,7 @@ class Wire:
     ranks: int = 1
 
     @classmethod
-    def of(cls, name: str, bound: float, batch_size: int, ranks: int) -> "Wire":
+    def of(cls, name: str, bound: float, batch_size: float, ranks: int) -> "Wire":
         """Return the wire for sums of about `batch_size` gradients no longer than `bound`."""
         if name == "float32" or ranks == 1:
             return cls()

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fsdp_dp import check
 from fsdp_dp.precision.setting import Precision
-from fsdp_dp.privacy import plan as check
 
 FORMAT_VERSION = 1  # of `state`
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_dp.privacy import plan as check
+from fsdp_dp import check
 
 _NAMES = {
     "float32": ("fp32", "float32", "float", "32", "no"),

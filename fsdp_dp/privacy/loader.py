@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from fsdp_dp.privacy.empty_batch import empty_batch
+from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.ledger import Epoch, Ledger, MicroBatch
-
-# Starts an epoch of (this rank's indices for a step, the most that any rank has for that step).
-Shares = Callable[[], Iterable[tuple[list[int], int]]]
+from fsdp_dp.privacy.sampling import Sampler, Share
 
 
 class _Feed:
@@ -26,13 +26,19 @@ class _Feed:
 class PrivateLoader(DataLoader[Any]):
     """Yields this rank's share of each draw, in the same number of micro-batches on every rank.
 
-    Its length is the number of draws, and so of optimizer steps, in an epoch.
+    Its length is the number of draws, and so of optimizer steps, in an epoch. The workers' seeds
+    derive from `worker_key`, so that starting a loop, as a resumed run does, moves no generator.
     """
 
     def __init__(
-        self, original: DataLoader[Any], shares: Shares, ledger: Ledger, max_size: int | None
+        self,
+        original: DataLoader[Any],
+        sampler: Sampler,
+        ledger: Ledger,
+        max_size: int | None,
+        worker_key: Key,
     ) -> None:
-        self._feed = _Feed()
+        self._feed, self._worker_seeds = _Feed(), torch.Generator()
         super().__init__(
             original.dataset,
             batch_sampler=self._feed,
@@ -42,40 +48,44 @@ class PrivateLoader(DataLoader[Any]):
             timeout=original.timeout,
             worker_init_fn=original.worker_init_fn,
             multiprocessing_context=original.multiprocessing_context,
-            generator=original.generator,
+            generator=self._worker_seeds,
             prefetch_factor=original.prefetch_factor,
             persistent_workers=original.persistent_workers,
         )
         # For scripts that call `loader.sampler.set_epoch`. Iteration reads neither.
         vars(self).update(sampler=original.sampler, batch_size=original.batch_size)
         self.original = original
-        self._shares = shares
-        self._ledger = ledger
-        self._max_size = max_size
+        self._sampler, self._ledger, self._max_size = sampler, ledger, max_size
+        self._worker_key = worker_key
         self._newest: Epoch | None = None
 
     def __len__(self) -> int:
         return self._ledger.epochs.batches
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        epoch = self._newest = Epoch()
-        ahead, here = itertools.tee(self._micro_batches(epoch, self._shares()))
-        self._feed.indices = (indices for _, indices in ahead if indices)
-        return self._hand_out(epoch, here, super().__iter__())
+        epoch = self._ledger.unfinished or Epoch(self._sampler.choose_order())
+        self._ledger.unfinished, start = None, epoch.start
+        while start < len(self):
+            start = yield from self._read(epoch, start)
+        epoch.exhausted = True
 
-    def _micro_batches(
-        self, epoch: Epoch, shares: Iterable[tuple[list[int], int]]
-    ) -> Iterator[tuple[MicroBatch, list[int]]]:
-        for draw, (share, largest) in enumerate(shares):
-            parts = max(1, math.ceil(largest / self._max_size)) if self._max_size else 1
-            for part in range(parts):
-                indices = share[len(share) * part // parts : len(share) * (part + 1) // parts]
-                yield MicroBatch(epoch, draw, part, parts, len(indices)), indices
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            "a private loader holds the sampling key; use engine.save_checkpoint to resume it"
+        )
 
-    def _hand_out(
-        self, epoch: Epoch, planned: Iterator[tuple[MicroBatch, list[int]]], loaded: Iterator[Any]
-    ) -> Iterator[Any]:
-        for micro_batch, indices in planned:
+    def _read(self, epoch: Epoch, start: int) -> Generator[Any, None, int]:
+        """Yield batches from `start` on, until another loop takes one. Return where that was."""
+        ahead, here = itertools.tee(
+            self._micro_batches(epoch, start, self._sampler.shares(epoch.order, start))
+        )
+        self._feed.indices, self._newest = (indices for _, indices in ahead if indices), epoch
+        seed = self._worker_key.derive(str(self._ledger.account.steps)).secret[:7]
+        self._worker_seeds.manual_seed(int.from_bytes(seed))
+        loaded = super().__iter__()
+        for micro_batch, indices in here:
+            if micro_batch.part == 0 and not self._sampler.claim(micro_batch.number):
+                return micro_batch.draw
             if self.persistent_workers and epoch is not self._newest:
                 raise RuntimeError(
                     "a second loop over the loader took over its persistent workers; "
@@ -84,7 +94,16 @@ class PrivateLoader(DataLoader[Any]):
             batch = next(loaded) if indices else self._empty_batch()
             self._ledger.hand_out(micro_batch)
             yield batch
-        epoch.exhausted = True
+        return len(self)
+
+    def _micro_batches(
+        self, epoch: Epoch, start: int, shares: Iterator[Share]
+    ) -> Iterator[tuple[MicroBatch, list[int]]]:
+        for draw, (share, largest, number) in enumerate(shares, start):
+            parts = max(1, math.ceil(largest / self._max_size)) if self._max_size else 1
+            for part in range(parts):
+                indices = share[len(share) * part // parts : len(share) * (part + 1) // parts]
+                yield MicroBatch(epoch, draw, number, part, parts, len(indices)), indices
 
     def _empty_batch(self) -> Any:
         example = self.dataset[0]

@@ -14,34 +14,27 @@ _AddGaussian = Callable[[Tensor, float, Key, int, int], None]
 
 
 class Noise:
-    """Noise that is a pure function of (key, step, parameter name, element index).
+    """One step's noise: a pure function of (key, step, parameter name, element index).
 
-    No two steps of one engine share a value, and any rank can generate any slice alone.
+    No two steps share a value, and any rank can generate any slice alone.
     """
 
-    def __init__(self, key: Key) -> None:
-        self._key = key
-        self._steps = 0
+    def __init__(self, key: Key, step: int, std: float) -> None:
+        self._key, self._step, self._std = key, step, std
 
-    def next_step(self, std: float) -> Callable[[Tensor, str, int], None]:
-        """Return a function that adds a fresh step's noise to a slice of a named parameter."""
-        step = self._steps
-        self._steps += 1
-
-        def add_noise(values: Tensor, name: str, start: int) -> None:
-            if std == 0:
-                return
-            on_gpu = values.is_cuda and values.dtype == torch.float32
-            add = _gpu_generator(values.device) if on_gpu else gaussian.add_gaussian_
-            add(values, std, self._key.derive(name), step, start)
-
-        return add_noise
+    def add_(self, values: Tensor, name: str, start: int) -> None:
+        """Add the noise to the flat `values`, which are a parameter's from element `start` on."""
+        if self._std == 0:
+            return
+        on_gpu = values.is_cuda and values.dtype == torch.float32
+        add = _gpu_generator(values.device) if on_gpu else gaussian.add_gaussian_
+        add(values, self._std, self._key.derive(name), self._step, start)
 
     def noised_count(self, name: str, count: float, std: float) -> float:
-        """Return `count` with the latest step's noise for it, which every rank computes alike."""
+        """Return `count` with noise of its own, which every rank computes alike."""
         value = torch.tensor([count], dtype=torch.float64, device="cpu")
         key = self._key.derive(f".{name}")  # no parameter's name starts with a dot
-        gaussian.add_gaussian_(value, std, key, self._steps - 1, 0)
+        gaussian.add_gaussian_(value, std, key, self._step, 0)
         return float(value)
 
 

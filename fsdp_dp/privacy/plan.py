@@ -1,26 +1,41 @@
 """The mechanism's parameters, checked once and then frozen."""
 
-import math
-import numbers
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What the sampler, the clipping, the noise and the accountant all read."""
+    """What the sampler, the clipping, the noise and the accountant all read.
+
+    A schedule replaces it, between two steps, by one with another noise multiplier or bound.
+    """
 
     noise_multiplier: float
     max_grad_norm: float  # over all parameters; adaptive clipping starts from it
-    batch_size: int  # expected, over all ranks
+    sample_rate: float | None  # None where the loader keeps its own batches
+    batch_size: float  # expected, over all ranks
     data_size: int
-    poisson: bool
     loss_reduction: str
-    count_noise_multiplier: float | None = None  # of adaptive clipping's count
+    adaptive: bool = False
+    unclipped_num_std: float | None = None
+
+    def __post_init__(self) -> None:
+        std, sigma = self.unclipped_num_std, self.noise_multiplier
+        if std is not None and sigma and std <= sigma / 2:
+            raise ValueError(
+                f"unclipped_num_std = {std} would spend the whole budget on the count; it must be "
+                f"above half the noise multiplier, {sigma / 2:.4g}"
+            )
 
     @property
-    def sample_rate(self) -> float:
-        return self.batch_size / self.data_size
+    def count_noise_multiplier(self) -> float | None:
+        """Of adaptive clipping's votes, whose sensitivity is ½."""
+        if not self.adaptive:
+            return None
+        if self.unclipped_num_std is not None:
+            return 2 * self.unclipped_num_std
+        sigma = self.noise_multiplier
+        return 2 * max(self.batch_size / 20, 2 * sigma) if sigma else 0.0
 
     @property
     def overflow_noise_multiplier(self) -> float:
@@ -37,54 +52,6 @@ class Plan:
         return (self.noise_multiplier**-2 - sum(sigma**-2 for sigma in counts)) ** -0.5
 
     @property
-    def divisor(self) -> int:
+    def divisor(self) -> float:
         """What the noised sum is divided by. It is public: never the size of a draw."""
         return self.batch_size if self.loss_reduction == "mean" else 1
-
-
-def positive(name: str, value: Any) -> float:
-    """Return `value` as a float, or raise unless it is positive and finite."""
-    if not 0 < _real(name, value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
-    return float(value)
-
-
-def non_negative(name: str, value: Any) -> float:
-    """Return `value` as a float, or raise unless it is zero or more, and finite."""
-    if not 0 <= _real(name, value) < math.inf:
-        raise ValueError(f"{name} must be zero or more, and finite, got {value}")
-    return float(value)
-
-
-def probability(name: str, value: Any) -> float:
-    """Return `value` as a float, or raise unless it lies strictly between 0 and 1."""
-    if not 0 < _real(name, value) < 1:
-        raise ValueError(f"{name} must lie strictly between 0 and 1, got {value}")
-    return float(value)
-
-
-def count(name: str, value: Any) -> int:
-    """Return `value` as an int, or raise unless it is a whole number from 1 up."""
-    if not 1 <= _real(name, value) < math.inf or value != int(value):
-        raise ValueError(f"{name} must be a whole number from 1 up, got {value}")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    """Return `value`, or raise unless it is True or False."""
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, got {value!r}")
-    return value
-
-
-def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    """Return `value`, or raise unless it is one of `choices`."""
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
-    return value
-
-
-def _real(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise ValueError(f"{name} must be a number, got {value!r}")
-    return float(value)

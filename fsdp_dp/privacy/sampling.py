@@ -1,161 +1,110 @@
 """Which examples go into which step: Poisson draws, or the user's own batches."""
 
+import copy
+import itertools
 import math
-import warnings
-from collections.abc import Iterator, Sized
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch.distributed as dist
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from fsdp_dp.parallel.ranks import Ranks
+from fsdp_dp.privacy.account import Account
+from fsdp_dp.privacy.epochs import Epochs
 from fsdp_dp.privacy.keys import Key
-from fsdp_dp.privacy.plan import Plan
 
 
-class PoissonDraws:
-    """Draws that are a pure function of (key, draw number), the same on every rank."""
+class Share(NamedTuple):
+    """This rank's part of one step's batch."""
 
-    def __init__(self, key: Key) -> None:
-        self._key = key
-        self._reserved = 0
-
-    def reserve(self, count: int) -> range:
-        """Return draw numbers that no other caller gets, however far workers read ahead."""
-        self._reserved += count
-        return range(self._reserved - count, self._reserved)
-
-    def draw(self, number: int, data_size: int, rate: float) -> np.ndarray:
-        """Return sorted indices that hold each example independently with probability `rate`.
-
-        The gaps between chosen indices are geometric, so the cost is in the size of the draw.
-        """
-        if rate == 1:
-            return np.arange(data_size)
-        stream = self._key.stream(number)
-        at_once = int(1.1 * rate * data_size) + 32
-        found, last = [], -1
-        while last < data_size:
-            bits = np.frombuffer(stream.update(bytes(8 * at_once)), dtype="<u8")
-            uniform = ((bits >> 11) + 1) * 2.0**-53
-            skipped = np.minimum(np.log(uniform) / math.log1p(-rate), data_size)
-            found.append(last + np.cumsum(skipped.astype(np.int64) + 1))
-            last = found[-1][-1]
-        indices = np.concatenate(found)
-        return indices[indices < data_size]
+    indices: list[int]
+    largest: int  # the most that any rank has
+    number: int  # names the batch, with its place in the epoch; the same on every rank
 
 
-@dataclass(frozen=True, kw_only=True)
-class Epochs:
-    """What one pass over the user's loader does, as far as privacy is concerned."""
+class Sampler(Protocol):
+    def choose_order(self) -> Any:
+        """Return what fixes a new epoch's batches, such that a checkpoint can hold it."""
 
-    data_size: int
-    batch_size: int  # over all ranks
-    batches: int
-    copies: int  # how often the worst-placed example occurs in a pass, over all ranks
-    copies_meet: bool  # whether those copies can fall into one batch
-    order: object  # what must be equal on all ranks for `copies` to hold
+    def shares(self, order: Any, start: int) -> Iterator[Share]:
+        """Yield an epoch from batch `start` on. Reading ahead uses nothing up."""
 
-    @property
-    def cost(self) -> int:
-        """The worst-placed example's squared sensitivity over a pass, in units of the bound."""
-        return self.copies**2 if self.copies_meet else self.copies
+    def claim(self, number: int) -> bool:
+        """Use up a batch for the loop, unless another loop has done so since it was planned."""
 
 
-def read_loader(loader: DataLoader[Any], ranks: Ranks, poisson: bool) -> Epochs:
-    """Describe the user's loader, or raise if its batches cannot be accounted for."""
-    sampler = _checked_sampler(loader)
-    batcher = cast(BatchSampler, loader.batch_sampler)
-    size = len(cast(Sized, loader.dataset))
-    batch_size, copies, copies_meet, order = batcher.batch_size, ranks.size, True, None
-    if isinstance(sampler, DistributedSampler):
-        _check_shares(sampler, ranks)
-        batch_size *= ranks.size
-        # It pads the last batch with the first examples of the pass.
-        copies, copies_meet = math.ceil(sampler.total_size / max(size, 1)), len(batcher) == 1
-        order = (sampler.shuffle, sampler.seed, sampler.drop_last)
-    elif ranks.size > 1 and not poisson:
-        warnings.warn(
-            f"Each of the {ranks.size} ranks reads the whole loader, so every example counts "
-            f"{ranks.size} times, in the gradient and in ε. Give the loader a DistributedSampler.",
-            stacklevel=2,
-        )
-    if poisson and batch_size > size:
-        raise ValueError(
-            f"the batch size over all ranks, {batch_size}, exceeds the {size} examples of the "
-            "data set, so it gives no sampling rate; lower batch_size"
-        )
-    whole, rest = divmod(size, batch_size)
-    batches = whole + (rest > 0 and not batcher.drop_last) if poisson else len(batcher)
-    if batches == 0:
-        raise ValueError(f"data_loader yields no batch from its {size} examples")
-    return Epochs(
-        data_size=size,
-        batch_size=batch_size,
-        batches=batches,
-        copies=copies,
-        copies_meet=copies_meet,
-        order=order,
-    )
+class PoissonSampler:
+    """Deals each draw evenly to the ranks. No draw is handed out twice in an engine's life."""
+
+    def __init__(self, key: Key, account: Account, epochs: Epochs, ranks: Ranks) -> None:
+        self._key, self._account, self._epochs, self._ranks = key, account, epochs, ranks
+
+    def choose_order(self) -> None:
+        return None
+
+    def shares(self, order: None, start: int) -> Iterator[Share]:
+        first = self._account.draws
+        return map(self._share, range(first, first + self._epochs.batches - start))
+
+    def claim(self, number: int) -> bool:
+        if number != self._account.draws:
+            return False
+        self._account.draws += 1
+        return True
+
+    def _share(self, number: int) -> Share:
+        assert self._epochs.sample_rate is not None
+        drawn = draw(self._key, number, self._epochs.data_size, self._epochs.sample_rate)
+        mine = drawn[self._ranks.index :: self._ranks.size]
+        return Share(mine.tolist(), math.ceil(len(drawn) / self._ranks.size), number)
 
 
-def poisson_shares(
-    draws: PoissonDraws, plan: Plan, batches: int, ranks: Ranks
-) -> Iterator[tuple[list[int], int]]:
-    """Return an epoch of (this rank's share of a draw, the size of the largest share)."""
-    drawn = (draws.draw(n, plan.data_size, plan.sample_rate) for n in draws.reserve(batches))
-    return (
-        (indices[ranks.index :: ranks.size].tolist(), math.ceil(len(indices) / ranks.size))
-        for indices in drawn
-    )
+class FixedSampler:
+    """The batches that the user's loader would give."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._generator = loader.generator
+        self._batcher: Any = loader.batch_sampler
+
+    def choose_order(self) -> np.ndarray | int:
+        sampler = self._batcher.sampler
+        if not isinstance(sampler, RandomSampler):
+            return getattr(sampler, "epoch", 0)
+        # A DataLoader draws its workers' seed before it shuffles.
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self._generator)
+        return np.array(list(sampler))
+
+    def shares(self, order: np.ndarray | int, start: int) -> Iterator[Share]:
+        indices, number = copy.copy(self._batcher.sampler), 0
+        if isinstance(order, np.ndarray):
+            indices = map(int, order)
+        elif isinstance(indices, DistributedSampler):
+            indices.set_epoch(number := order)
+        batches = BatchSampler(indices, self._batcher.batch_size, self._batcher.drop_last)
+        return (Share(b, len(b), number) for b in itertools.islice(batches, start, None))
+
+    def claim(self, number: int) -> bool:
+        return True
 
 
-def _checked_sampler(loader: DataLoader[Any]) -> object:
-    if not isinstance(loader, DataLoader):
-        raise TypeError(f"data_loader must be a torch DataLoader, got {type(loader).__name__}")
-    if isinstance(loader.dataset, IterableDataset):
-        raise ValueError(
-            "an IterableDataset cannot be sampled by index, and may repeat examples; "
-            "use a data set with __len__ and __getitem__"
-        )
-    if type(loader.batch_sampler) is not BatchSampler:
-        raise ValueError(
-            "data_loader has a custom batch_sampler or no batch_size, so its batches cannot be "
-            "accounted for; build it with batch_size="
-        )
-    sampler: Any = loader.batch_sampler.sampler
-    size = len(cast(Sized, loader.dataset))
-    if type(sampler) is DistributedSampler:
-        each_once = len(cast(Sized, sampler.dataset)) == size
-    else:
-        plain = type(sampler) in (SequentialSampler, RandomSampler)
-        plain = plain and not getattr(sampler, "replacement", False)
-        each_once = plain and len(sampler) == len(sampler.data_source) == size
-    if not each_once:
-        raise ValueError(
-            f"data_loader's {type(sampler).__name__} may favour, repeat or leave out examples, "
-            "which ε does not account for; use shuffle= or a DistributedSampler over the whole "
-            "data set, and torch.utils.data.Subset for a part of it"
-        )
-    return sampler
+def draw(key: Key, number: int, data_size: int, rate: float) -> np.ndarray:
+    """Return sorted indices that hold each example independently with probability `rate`.
 
-
-def _check_shares(sampler: DistributedSampler[Any], ranks: Ranks) -> None:
-    # The ranks of a mesh need not be in the order of their global numbers.
-    spans_world = dist.is_initialized() and dist.get_world_size() == ranks.size
-    numberings = (ranks.index, dist.get_rank() if spans_world else ranks.index)
-    if sampler.num_replicas != ranks.size or sampler.rank not in numberings:
-        raise ValueError(
-            f"the DistributedSampler is for rank {sampler.rank} of {sampler.num_replicas}, but "
-            f"the model is on rank {ranks.index} of {ranks.size}; wrap the model in DPDDP or "
-            "FSDP2Wrapper over the same ranks"
-        )
+    They are a pure function of (key, number). The gaps between them are geometric, so the cost is
+    in the size of the draw.
+    """
+    if rate == 1:
+        return np.arange(data_size)
+    stream = key.stream(number)
+    at_once = int(1.1 * rate * data_size) + 32
+    found, last = [], -1
+    while last < data_size:
+        bits = np.frombuffer(stream.update(bytes(8 * at_once)), dtype="<u8")
+        uniform = ((bits >> 11) + 1) * 2.0**-53
+        skipped = np.minimum(np.log(uniform) / math.log1p(-rate), data_size)
+        found.append(last + np.cumsum(skipped.astype(np.int64) + 1))
+        last = found[-1][-1]
+    indices = np.concatenate(found)
+    return indices[indices < data_size]

@@ -1,0 +1,159 @@
+"""How a checkpoint lies on disk, so that it is replaced at once and damage is seen.
+
+Note [Checkpoint format]
+    checkpoint.json        the format's version, the privacy account, the name of the folder below,
+                           the SHA-256 of each file in it, and the SHA-256 of all that
+    state-<16 hex digits>/ the files of `torch.distributed.checkpoint`, and objects.pt
+
+A save writes a new state folder, syncs it, and then renames a new checkpoint.json into place. Only
+after that does it remove the old folder.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fsdp_dp.checkpoint.team import Team
+from fsdp_dp.errors import CheckpointError
+
+FORMAT_VERSION = 1
+
+_MANIFEST = "checkpoint.json"
+_STATE = re.compile(r"state-[0-9a-f]{16}")
+
+
+def write(path: Path, team: Team, account: dict[str, Any], fill: Callable[[Path], None]) -> None:
+    """Replace the checkpoint at `path` by one whose state folder all ranks `fill`."""
+    folder = path / team.first(lambda: _begin(path))
+    try:
+        team.each(lambda: _require_shared(folder))
+        fill(folder)
+        names = team.first(lambda: sorted(file.name for file in folder.iterdir()))
+        found = team.each(lambda: _hashes(folder, names[team.index :: team.size]))
+    except CheckpointError as error:
+        team.first(lambda: shutil.rmtree(folder, ignore_errors=True))
+        raise _not_saved(path, error) from error
+    files = {name: digest for share in found for name, digest in share.items()}
+    manifest = {"version": FORMAT_VERSION, "account": account, "state": folder.name, "files": files}
+    team.first(lambda: _commit(path, manifest))
+
+
+def verify(path: Path, team: Team) -> tuple[Path, dict[str, Any]]:
+    """Return the state folder and the account, or raise unless every byte is as it was saved."""
+    manifest = team.first(lambda: _read_manifest(path))
+    folder, files = path / manifest["state"], manifest["files"]
+
+    def compare() -> None:
+        for name, digest in _hashes(folder, sorted(files)[team.index :: team.size]).items():
+            if digest != files[name]:
+                raise _damaged(folder / name, "is not as it was saved")
+
+    team.each(compare)
+    return folder, manifest["account"]
+
+
+def _begin(path: Path) -> str:
+    name = f"state-{secrets.token_hex(8)}"
+    with _saving(path):
+        path.mkdir(parents=True, exist_ok=True)
+        if not (path / _MANIFEST).exists():
+            _remove_all_but(path, None)
+        with contextlib.suppress(CheckpointError):  # make room: killed saves leave their folders
+            _remove_all_but(path, _read_manifest(path)["state"])
+        (path / name).mkdir()
+    return name
+
+
+def _require_shared(folder: Path) -> None:
+    if not folder.is_dir():
+        raise CheckpointError("not every rank sees it; save to a file system that they all share")
+
+
+def _commit(path: Path, manifest: dict[str, Any]) -> None:
+    draft = path / f"{_MANIFEST}.partial"
+    with _saving(path):
+        draft.write_text(json.dumps(manifest | {"sha256": _hash_of(manifest)}, indent=1) + "\n")
+        for written in (path / manifest["state"], draft, path):
+            sync(written)
+        draft.replace(path / _MANIFEST)
+        sync(path)
+        sync(path.parent)
+    _remove_all_but(path, manifest["state"])
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    file = path / _MANIFEST
+    try:
+        manifest = json.loads(file.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise CheckpointError(
+            f"{path} holds no checkpoint, as {_MANIFEST} is missing; give the path that "
+            "save_checkpoint got"
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise _damaged(file, "is not valid JSON") from None
+    version = manifest.get("version") if isinstance(manifest, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(f"{file} has format version {version}; upgrade fsdp_dp")
+    if version is None or manifest.pop("sha256", None) != _hash_of(manifest):
+        raise _damaged(file, "is not as it was saved")
+    return manifest
+
+
+def _hash_of(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _hashes(folder: Path, names: list[str]) -> dict[str, str]:
+    hashes = {}
+    for name in names:
+        try:
+            with (folder / name).open("rb") as file:
+                hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise _damaged(folder / name, f"cannot be read ({error.strerror})") from None
+    return hashes
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_all_but(path: Path, kept: str | None) -> None:
+    for entry in path.iterdir():
+        if entry.name != kept and _STATE.fullmatch(entry.name):
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _saving(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _not_saved(path, error.strerror) from None
+
+
+def _not_saved(path: Path, cause: object) -> CheckpointError:
+    return CheckpointError(
+        f"cannot save a checkpoint to the folder {path}: {cause}. Any earlier one there is intact"
+    )
+
+
+def _damaged(file: Path, how: str) -> CheckpointError:
+    return CheckpointError(
+        f"the checkpoint is damaged: {file} {how}. Nothing was loaded; restore it from a copy"
+    )

@@ -1,0 +1,43 @@
+"""The ranks that save or load one checkpoint. What fails on one of them fails on all."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from fsdp_dp.errors import CheckpointError
+from fsdp_dp.parallel.ranks import Ranks
+
+T = TypeVar("T")
+
+
+class Team:
+    def __init__(self, ranks: Ranks) -> None:
+        self.size, groups = ranks.size, ranks.groups
+        if len(groups) > 1 and self.size != dist.get_world_size():
+            raise CheckpointError("checkpoints under HSDP need a mesh that spans all ranks")
+        self.group = groups[0] if len(groups) == 1 else None  # None is all ranks, or this one alone
+        self.index = dist.get_rank(self.group) if groups else 0
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Return every rank's result of `work`, or raise the first rank's error on all."""
+        if self.size == 1:
+            return [work()]
+        result, error = None, None
+        try:
+            result = work()
+        except Exception as raised:
+            error = raised
+        outcomes: list[Any] = [None] * self.size
+        told = isinstance(error, CheckpointError)
+        message = str(error) if told else error and f"rank {self.index} failed: {error!r}"
+        dist.all_gather_object(outcomes, (result, message), self.group)
+        for _, message in outcomes:
+            if message:
+                raise CheckpointError(message) from (None if told else error)
+        return [result for result, _ in outcomes]
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Return the first rank's result of `work`, which no other rank does."""
+        results: list[Any] = self.each(lambda: work() if self.index == 0 else None)
+        return results[0]

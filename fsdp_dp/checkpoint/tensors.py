@@ -1,0 +1,134 @@
+"""Moves a model's and an optimizer's state to disk and back, by name and in any layout."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fsdp_dp.checkpoint.team import Team
+from fsdp_dp.errors import CheckpointError
+
+Tensors = dict[str, Tensor]
+
+
+class ModelState:
+    """A model's `state_dict`, with each tied tensor once."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, state = module, module.state_dict(keep_vars=True)
+        first: dict[int, str] = {}
+        self._stored_as = {
+            name: first.setdefault(id(value), f"model.{name}")
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+        }
+        self.tensors = {key: state[name].detach() for name, key in self._stored_as.items()}
+        self.outline: dict[str, Any] = {
+            "shapes": {name: tuple(state[name].shape) for name in self._stored_as},
+            "stored_as": self._stored_as,
+            "extra": {name: value for name, value in state.items() if name not in self._stored_as},
+        }
+
+    def blanks(self, saved: dict[str, Any]) -> Tensors:
+        """Return tensors to read into, or raise if the saved model is another."""
+        for what in ("shapes", "stored_as"):
+            ours, theirs = self.outline[what], saved[what]
+            for name in sorted(ours.keys() | theirs.keys()):
+                if (here := ours.get(name, "missing")) != (there := theirs.get(name, "missing")):
+                    raise CheckpointError(
+                        f"the checkpoint is of another model: {name} is {there} in it, and {here} "
+                        "in this one; build the model as it was saved"
+                    )
+        return {key: torch.empty_like(tensor) for key, tensor in self.tensors.items()}
+
+    def load(self, saved: dict[str, Any], read: Tensors) -> None:
+        state = {name: read[key] for name, key in self._stored_as.items()}
+        self._module.load_state_dict(state | saved["extra"])
+
+
+class OptimizerState:
+    """An optimizer's `state_dict`, keyed by the parameters' names."""
+
+    def __init__(self, optimizer: Optimizer, module: nn.Module) -> None:
+        self._optimizer, self._parameters = optimizer, dict(module.named_parameters())
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        state = optimizer.state_dict()
+        self._numbers = [group["params"] for group in state["param_groups"]]
+        self._name_of = {
+            number: name
+            for numbers, group in zip(self._numbers, groups, strict=True)
+            for number, name in zip(numbers, group, strict=True)
+        }
+        self.tensors: Tensors = {}
+        self.outline: dict[str, Any] = {
+            "type": type(optimizer).__name__,
+            "names": groups,
+            "param_groups": state["param_groups"],
+            "tensors": [],  # (parameter, key, shape, dtype)
+            "others": {},
+        }
+        for number, entries in state["state"].items():
+            name = self._name_of[number]
+            for key, value in entries.items():
+                if isinstance(value, Tensor):
+                    self.tensors[f"optimizer.{name}.{key}"] = value
+                    self.outline["tensors"].append((name, key, tuple(value.shape), value.dtype))
+                else:
+                    self.outline["others"].setdefault(name, {})[key] = value
+
+    def blanks(self, saved: dict[str, Any]) -> Tensors:
+        """Return tensors to read into, or raise if the saved optimizer is another."""
+        if any(saved[key] != self.outline[key] for key in ("type", "names")):
+            raise CheckpointError(
+                f"the checkpoint's {saved['type']} has groups of {list(map(len, saved['names']))} "
+                f"parameters, which are not those of this {self.outline['type']}; build the "
+                "optimizer as it was saved, or leave it out to load the rest"
+            )
+        blanks = {}
+        for name, key, shape, dtype in saved["tensors"]:
+            parameter = self._parameters[name].detach()
+            blanks[f"optimizer.{name}.{key}"] = (
+                torch.empty_like(parameter, dtype=dtype)
+                if shape and shape == parameter.shape
+                else torch.empty(shape, dtype=dtype, device="cpu")
+            )
+        return blanks
+
+    def load(self, saved: dict[str, Any], read: Tensors) -> None:
+        entries = {name: dict(others) for name, others in saved["others"].items()}
+        for name, key, *_ in saved["tensors"]:
+            entries.setdefault(name, {})[key] = read[f"optimizer.{name}.{key}"]
+        groups = zip(saved["param_groups"], self._numbers, strict=True)
+        self._optimizer.load_state_dict(
+            {
+                "state": {n: entries[name] for n, name in self._name_of.items() if name in entries},
+                "param_groups": [group | {"params": numbers} for group, numbers in groups],
+            }
+        )
+
+
+def write(tensors: Tensors, folder: Path, team: Team) -> None:
+    _run(dcp.save, tensors, team, storage_writer=dcp.FileSystemWriter(folder))
+
+
+def read_into(tensors: Tensors, folder: Path, team: Team) -> None:
+    _run(dcp.load, tensors, team, storage_reader=dcp.FileSystemReader(folder))
+
+
+def _run(call: Callable[..., Any], tensors: Tensors, team: Team, **storage: Any) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            call(tensors, process_group=team.group, no_dist=team.size == 1, **storage)
+    except dcp.CheckpointException as failure:  # raised on every rank
+        rank, (error, _) = min(failure.failures.items(), key=lambda item: item[0])
+        if not isinstance(error, Exception):
+            raise error from None
+        cause = getattr(error, "strerror", None) or f"{error} (is the disk full?)"
+        raise CheckpointError(f"{cause}, on rank {rank}") from error

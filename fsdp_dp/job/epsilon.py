@@ -1,0 +1,98 @@
+"""`fsdp-dp epsilon`: recomputes a record's ε, or converts between ε and the noise multiplier."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+from fsdp_dp import check
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.text import read_lines
+from fsdp_dp.privacy import accounting, record
+from fsdp_dp.privacy.history import Gaussian
+
+
+def recompute(path: Path, delta: float | None, accountant: str | None) -> bool:
+    """Print the ε of the steps in a record, and return whether the record claims no less."""
+    path = path / "privacy.json" if path.is_dir() else path
+    try:
+        stated = json.loads("\n".join(read_lines(path)))
+        if not isinstance(stated, dict):
+            raise ValueError("it must hold one JSON object")
+        history = record.history_of(stated)
+        own = (
+            check.probability("delta", stated.get("delta")),
+            check.choice("accountant", stated.get("accountant"), accounting.ACCOUNTANTS),
+        )
+        claimed = stated.get("epsilon")
+        claimed = claimed if claimed == math.inf else check.non_negative("epsilon", claimed)
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise JobError(f"{path} is not a privacy record: {error}") from None
+    asked = own[0] if delta is None else _checked_delta(delta), accountant or own[1]
+    found = accounting.epsilon(history, *asked)
+    _show(found, *asked, approximate=stated.get("epsilon_is_approximate") is True)
+    if stated.get("randomness") == "seed":
+        print("The run was seeded: its epsilon holds only while the seed stays secret.")
+    if asked == own and claimed < found.value * (1 - 1e-3):
+        print(f"The record claims {claimed:g}, which is less than its steps give.")
+        return False
+    return True
+
+
+def calculate(given: argparse.Namespace) -> None:
+    """Print the ε of a noise multiplier, or the noise multiplier for a target ε."""
+    if (given.noise_multiplier is None) == (given.target_epsilon is None):
+        raise JobError("give a privacy.json, or one of --noise-multiplier and --target-epsilon")
+    if (given.steps is None) == (given.epochs is None):
+        raise JobError("give one of --steps and --epochs")
+    delta, accountant = _checked_delta(given.delta), given.accountant or "prv"
+    try:
+        rate = _rate(given)
+        steps = given.steps
+        if steps is None:
+            steps = math.ceil(check.positive("--epochs", given.epochs) / rate * (1 - 1e-12))
+        steps, sigma = check.count("--steps", steps), given.noise_multiplier
+        if sigma is None:
+            target = check.positive("--target-epsilon", given.target_epsilon)
+            exact = accounting.calibrate(
+                target, delta, accountant, lambda sigma: {Gaussian(sigma, rate): steps}
+            )
+            sigma = _rounded_up(exact)
+        history = {Gaussian(check.non_negative("--noise-multiplier", sigma), rate): steps}
+    except ValueError as error:
+        raise JobError(str(error)) from None
+    print(f"noise multiplier = {sigma:g}, sample rate = {rate:g}, steps = {steps}")
+    _show(accounting.epsilon(history, delta, accountant), delta, accountant)
+
+
+def _rate(given: argparse.Namespace) -> float:
+    sizes = given.batch_size, given.data_size
+    if given.sample_rate is not None and sizes == (None, None):
+        return check.rate("--sample-rate", given.sample_rate)
+    if given.sample_rate is not None or None in sizes:
+        raise JobError("give either --sample-rate, or both --batch-size and --data-size")
+    rate = check.count("--batch-size", sizes[0]) / check.count("--data-size", sizes[1])
+    return check.rate("--batch-size over --data-size", rate)
+
+
+def _checked_delta(delta: float | None) -> float:
+    if delta is None or not 0 < delta < 1:
+        raise JobError(f"--delta must lie strictly between 0 and 1, got {delta}")
+    return delta
+
+
+def _rounded_up(value: float) -> float:
+    """Return `value` with five digits. Rounded down, a noise multiplier or ε would be untrue."""
+    if not 0 < value < math.inf:
+        return value
+    unit = 10.0 ** (math.floor(math.log10(value)) - 4)
+    return math.ceil(value / unit) * unit
+
+
+def _show(
+    found: accounting.Epsilon, delta: float, accountant: str, approximate: bool = False
+) -> None:
+    sign = "is approximately" if approximate or accountant == "gdp" else "="
+    print(f"epsilon {sign} {_rounded_up(found.value):g} at delta = {delta:g} ({accountant})")
+    if found.remark:
+        print(found.remark)

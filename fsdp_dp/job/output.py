@@ -1,0 +1,113 @@
+"""A run's folder: whether it is new, finished or to be resumed, and by which job."""
+
+import fcntl
+import itertools
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from fsdp_dp.job.config import flattened
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.schema import Config
+from fsdp_dp.job.text import write_whole
+
+FORMAT_VERSION = 1  # of job.json
+
+# Keys, and sections, that a resume may change. The data are compared by their content.
+_FREE = (
+    "version",
+    "output_dir",
+    "nproc",
+    "parallel.",
+    "checkpoint.",
+    "data.path",
+    "data.eval_path",
+    "train.max_physical_batch_size",
+    "precision.log_loss_scale",
+)
+
+
+class OutputDir:
+    def __init__(self, path: Path, config: Config, data_digest: str) -> None:
+        self.path, self.checkpoint = path, path / "checkpoint"
+        self.metrics, self.privacy = path / "metrics.jsonl", path / "privacy.json"
+        self._job_file = self.checkpoint / "job.json"
+        settings = flattened(config) | {"seed": None if config.seed is None else "set"}
+        self._job = {
+            "version": FORMAT_VERSION,
+            "settings": {k: v for k, v in settings.items() if not k.startswith(_FREE)},
+            "data": data_digest,
+        }
+
+    @property
+    def resumes(self) -> bool:
+        return (self.checkpoint / "checkpoint.json").exists()
+
+    def holds_this_job_finished(self) -> bool:
+        return self.privacy.exists() and self._job_file.exists() and not self._changes()
+
+    def check(self) -> None:
+        """Raise unless this job may start here, or go on here. Change nothing."""
+        foreign_model = (self.path / "model").exists() and not self._job_file.exists()
+        if self.privacy.exists() or foreign_model:
+            raise JobError(
+                f"{self.path} already holds a run; choose another output_dir, or remove it"
+            )
+        if self.resumes and (changes := self._changes()):
+            raise JobError(
+                f"cannot resume the run in {self.path}, as {'; '.join(changes)}. Its ε would be "
+                "wrong or its settings mixed; undo that, or choose another output_dir"
+            )
+
+    def claim(self) -> None:
+        """Keep other jobs out while this process lives, and note which job this is."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = self.metrics.open("a")
+            _wait_for_lock(self._lock, self.path)
+            self.check()
+            if not self.resumes:
+                self.checkpoint.mkdir(exist_ok=True)
+                write_whole(self._job_file, json.dumps(self._job, indent=1) + "\n")
+        except OSError as error:
+            raise JobError(f"cannot write to output_dir {self.path}: {error.strerror}") from None
+
+    def _changes(self) -> list[str]:
+        try:
+            saved = json.loads(self._job_file.read_bytes())
+            version, settings, data = saved["version"], dict(saved["settings"]), saved["data"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise JobError(
+                f"{self._job_file} is missing or damaged, so the run's settings are not known; "
+                "restore it, or choose another output_dir"
+            ) from None
+        if version != FORMAT_VERSION:
+            raise JobError(f"{self._job_file} has format version {version}; upgrade fsdp_dp")
+        now: Any = self._job["settings"]
+        changes = [
+            f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
+            for key, value in settings.items()
+            if now.get(key) != value
+        ]
+        return changes + ["the training data changed"] * (data != self._job["data"])
+
+
+def choose_folder(config: Config, name: str) -> Path:
+    """Return `output_dir`, or else a folder under runs/ that does not exist yet."""
+    if config.output_dir is not None:
+        return Path(config.output_dir).expanduser()
+    names = (name if n == 1 else f"{name}-{n}" for n in itertools.count(1))
+    return next(path for path in (Path("runs", n) for n in names) if not path.exists())
+
+
+def _wait_for_lock(file: Any, folder: Path) -> None:
+    for _ in range(30):  # the ranks of a killed job take a moment to follow their launcher
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            time.sleep(0.1)
+        except OSError:  # a file system without locks
+            return
+    raise JobError(f"another job is writing to {folder}; stop it, or choose another output_dir")

@@ -1,0 +1,151 @@
+"""One private model's mechanism: from clipped sums to noised gradients that are paid for."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from fsdp_dp.clipping.backward import Backward, Sink
+from fsdp_dp.clipping.styles import Flat
+from fsdp_dp.clipping.tape import Tape
+from fsdp_dp.parallel.accumulator import Accumulator, Intake
+from fsdp_dp.parallel.cap import Cap
+from fsdp_dp.parallel.layout import Layout
+from fsdp_dp.parallel.wire import Wire
+from fsdp_dp.precision.loss_scale import LossScale
+from fsdp_dp.precision.setting import Precision
+from fsdp_dp.privacy.dropped import Dropped
+from fsdp_dp.privacy.keys import Key
+from fsdp_dp.privacy.ledger import Epoch, Ledger, Tally
+from fsdp_dp.privacy.noise import Noise
+from fsdp_dp.privacy.plan import Plan
+
+
+class Mechanism:
+    """Leaves no gradient in the model that was not noised and charged."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layout: Layout,
+        plan: Plan,
+        style: Flat,
+        precision: Precision,
+        ledger: Ledger,
+        noise_key: Key,
+    ) -> None:
+        self.layout, self.plan, self.style, self.ledger = layout, plan, style, ledger
+        self._first_plan, self._precision, self._noise_key = plan, precision, noise_key
+        self._accumulator = Accumulator(layout)
+        self.loss_scale, self.dropped = LossScale.of(precision), Dropped()
+        sink = Sink(self._open_intake, self.dropped.note)
+        self.tape = Tape(model, layout, Backward(layout.ranks, plan, style, self.loss_scale, sink))
+        self._clear_gradients()
+
+    def set_noise_multiplier(self, sigma: float) -> None:
+        if sigma != self.plan.noise_multiplier and self.ledger.mid_draw:
+            raise changed_mid_draw("noise_multiplier")
+        self.plan = dataclasses.replace(self.plan, noise_multiplier=sigma)
+
+    def set_bound(self, bound: float) -> None:
+        if bound == self.style.bound:
+            return
+        if self.ledger.mid_draw:
+            raise changed_mid_draw("max_grad_norm")
+        if self.ledger.mid_step:
+            raise RuntimeError(
+                "max_grad_norm changed after the gradients were clipped, so the noise would not "
+                "fit them; change it after optimizer.step()"
+            )
+        self.style.rescale(bound)
+        self.plan = dataclasses.replace(self.plan, max_grad_norm=bound)
+
+    def step(self, scalers_counts: list[tuple[float, float]] | None) -> bool:
+        """Write the noised gradients and return True, unless the draw has further micro-batches.
+
+        `scalers_counts`, if given, gets the noised count of overflows and its noise's deviation.
+        """
+        self._drop_abandoned_draw()
+        if (tally := self.ledger.settle(self.plan)) is None:
+            return False
+        self.tape.steps += 1
+        self.layout.reshard()
+        self._clear_gradients()
+        try:
+            self._release(tally, scalers_counts)
+        except BaseException:
+            self._clear_gradients()
+            self.dropped.discard_step()
+            raise
+        return True
+
+    def schedule_state(self) -> dict[str, tuple[float, float]]:
+        """Return the first and the current value of what a schedule, or adaptation, changes."""
+        first = self._first_plan
+        return {
+            "noise_multiplier": (first.noise_multiplier, self.plan.noise_multiplier),
+            "max_grad_norm": (first.max_grad_norm, self.style.bound),
+        }
+
+    def resume(self, schedule: Mapping[str, Any], epoch: Epoch | None) -> None:
+        """Drop the step that is under way. Go on with `schedule` where it began as this one did."""
+        self.ledger.resume(epoch)
+        self._discard()
+        self._clear_gradients()
+        setters = {"noise_multiplier": self.set_noise_multiplier, "max_grad_norm": self.set_bound}
+        for name, (first, _) in self.schedule_state().items():
+            if schedule[name][0] == first:
+                setters[name](schedule[name][1])
+
+    def _release(self, tally: Tally, scalers_counts: list[tuple[float, float]] | None) -> None:
+        plan, scale, bound = self.plan, self.loss_scale, self.style.bound
+        counted = scalers_counts is not None or (scale is not None and scale.dynamic)
+        std = plan.gradient_noise_multiplier(counted) * bound
+        noise = Noise(self._noise_key, self.ledger.account.steps, std)
+        cap = Cap(self._precision.max_gradient_norm, self._precision.max_gradient_value)
+        (*totals, overflows), votes = self._accumulator.release(
+            noise.add_, plan.divisor, (*tally, self.dropped.overflows_in_step), self._wire(), cap
+        )
+        self.ledger.charge(plan, bound, tally, Tally(*totals))
+        if (sigma := plan.count_noise_multiplier) is not None:
+            noised = noise.noised_count("votes", float(votes), sigma / 2)  # a vote is ±½
+            self.style.adapt(noised / plan.batch_size)
+        if scale is not None:
+            scale.log(self.ledger.account.steps)
+        if counted:
+            std = plan.overflow_noise_multiplier
+            count = noise.noised_count("overflows", overflows, std), std
+            if scalers_counts is not None:
+                scalers_counts.append(count)
+            if scale is not None and scale.dynamic:
+                scale.observe(*count)
+        self.dropped.end_step(scaled=counted)
+
+    def _wire(self) -> Wire:
+        name, ranks = self._precision.reduce_dtype, self.layout.ranks.size
+        return Wire.of(name, self.style.bound, self.plan.batch_size, ranks)
+
+    def _open_intake(self, examples: int, calls: list[object]) -> Intake:
+        self._drop_abandoned_draw()
+        self.ledger.note_pass(examples, calls)
+        return self._accumulator.open_intake(self._wire())
+
+    def _drop_abandoned_draw(self) -> None:
+        if self.ledger.drop_abandoned_draw():
+            self._discard()
+
+    def _discard(self) -> None:
+        self._accumulator.discard()
+        self.dropped.discard_step()
+
+    def _clear_gradients(self) -> None:
+        for piece in self.layout.slices:
+            piece.parameter.grad = None
+
+
+def changed_mid_draw(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} changed between two micro-batches of one draw. Their number depends on the data, "
+        "so the schedule would too; write `if not optimizer.accumulating: scheduler.step()`"
+    )

@@ -1,0 +1,56 @@
+"""From what a run released about its canaries to a lower bound on its ε.
+
+Note [Auditing]
+Each canary has coordinates of its own in the weights. Half of the canaries are in the data set. An
+attack scores each by what the steps released in its coordinates, and calls it a member above a
+threshold. Any (ε, δ)-private mechanism keeps
+
+    true positive rate ≤ exp(ε) · false positive rate + δ,
+
+so confidence bounds on the two rates give one on ε. They take the canaries to be independent, as
+they are under the claimed mechanism, and assume nothing about the noise's shape.
+"""
+
+import math
+
+import numpy as np
+from scipy.stats import beta
+
+
+def lower_bound(
+    members: np.ndarray,
+    others: np.ndarray,
+    *,
+    sigma: float,
+    rate: float,
+    delta: float,
+    confidence: float,
+) -> float:
+    """Return a number that the true ε at `delta` exceeds, with probability `confidence` or more.
+
+    `members` and `others` hold the released sums, as (steps, canaries), in units of the bound.
+    `sigma` and `rate`, the claimed ones, only sharpen the attack.
+    """
+
+    def likelihood(sums: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            return np.logaddexp(np.log1p(-rate), math.log(rate) + (sums - 0.5) / sigma**2).sum(0)
+
+    def spread(sums: np.ndarray) -> np.ndarray:
+        """Shows the members if steps share their noise."""
+        return np.ptp(sums, axis=0)
+
+    attacks = [likelihood, spread] if len(members) > 1 else [likelihood]
+    count = others.shape[1]
+    ranks = np.unique(np.geomspace(1, max(count // 2, 1), 16).astype(int))
+    risk = (1 - confidence) / (2 * len(attacks) * len(ranks))  # each of the bounds below may fail
+    best = 0.0
+    for attack in attacks:
+        # The k-th highest of the others' scores has a false positive rate that is Beta(k, n+1−k).
+        thresholds = np.sort(attack(others))[count - ranks]
+        false = beta.isf(risk, ranks, count + 1 - ranks)
+        scores = np.sort(attack(members))
+        hits = len(scores) - np.searchsorted(scores, thresholds, side="right")
+        true = np.where(hits > 0, beta.ppf(risk, hits.clip(min=1), len(scores) + 1 - hits), 0)
+        best = max(best, math.log(max(((true - delta) / false).max(), 1)))
+    return best
