@@ -162,12 +162,9 @@ def test_a_copy_of_a_private_model_is_an_ordinary_one(duplicate):
 SIDE_EFFECTS = """
 import logging, sys
 from fsdp_dp import *
-from fsdp_dp.privacy.accounting import Accountant
 
-assert not {"transformers", "peft", "accelerate"} & set(sys.modules)
-accountant = Accountant("rdp")
-accountant.charge_sampled(1.0, 0.1)
-accountant.epsilon(1e-5)
+assert not {"transformers", "peft", "accelerate", "opacus"} & set(sys.modules)
+PrivacyEngine(secure_mode=True).get_epsilon(1e-5)
 assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
 print("clean")
 """

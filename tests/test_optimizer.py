@@ -126,8 +126,8 @@ def test_a_scheduler_from_before_and_a_loaded_state_stay_connected():
     schedule.step()
     assert optimizer.param_groups[0]["lr"] == 0.5
     assert optimizer.state[model[0].weight]["step"] == 1
-    with pytest.raises(AttributeError, match="noise_multiplier is fixed"):
-        optimizer.noise_multiplier = 0.0
+    with pytest.raises(AttributeError, match="expected_batch_size is fixed"):
+        optimizer.expected_batch_size = 1
 
 
 def test_a_schedule_that_counts_micro_batches_is_refused():

@@ -105,7 +105,9 @@ class Anchors:
 
     def mean(self, losses: Tensor, call: Call) -> Tensor:
         """Return the mean of one loss per example. See Note [Rounding and the mean]."""
-        return _Mean.apply(self._end, self, [losses]) if call.rounds_gradients else losses.mean()
+        if not call.rounds_gradients:
+            return losses.mean()
+        return _Mean.apply(self._end, self, call, [losses])
 
     def _send_rescaled(self, losses: Tensor, weights: Tensor) -> None:
         plain, self._nested = self._take(), True
@@ -190,8 +192,8 @@ class _Mean(torch.autograd.Function):
     """Runs the backward of the losses by itself, so that their gradients arrive apart."""
 
     @staticmethod
-    def forward(ctx: Any, end: Tensor, anchors: Anchors, losses: list[Tensor]) -> Any:
-        ctx.anchors, ctx.losses = anchors, losses
+    def forward(ctx: Any, end: Tensor, anchors: Anchors, call: Call, losses: list[Tensor]) -> Any:
+        ctx.anchors, ctx.call, ctx.losses = anchors, call, losses  # `call_of` reads the call
         return losses[0].detach().mean()
 
     @staticmethod
@@ -200,7 +202,7 @@ class _Mean(torch.autograd.Function):
             raise second_backward()
         losses = ctx.losses.pop()
         ctx.anchors._send_rescaled(losses, (gradient / ctx.anchors._batch_size).expand(len(losses)))
-        return None, None, None
+        return None, None, None, None
 
 
 def second_backward() -> RuntimeError:

@@ -21,19 +21,19 @@ from torch.utils.data import (
 from fsdp_dp import PrivacyEngine
 from fsdp_dp.privacy.empty_batch import empty_batch
 from fsdp_dp.privacy.keys import Key
-from fsdp_dp.privacy.sampling import PoissonDraws
+from fsdp_dp.privacy.sampling import draw
 from tests.support import models
 from tests.support.pool import device
 from tests.support.training import privatise, weights, wrap
 
-DRAWS = PoissonDraws(Key.from_seed(0))
+KEY = Key.from_seed(0)
 
 
 def test_examples_are_drawn_independently_at_the_rate():
     count, size, rate = 20_000, 12, 0.3
     chosen = np.zeros((count, size))
     for number in range(count):
-        chosen[number, DRAWS.draw(number, size, rate)] = 1
+        chosen[number, draw(KEY, number, size, rate)] = 1
     assert np.abs(chosen.mean(0) - rate).max() < 4 * (rate * (1 - rate) / count) ** 0.5
     with_next_draw = np.corrcoef(np.hstack([chosen[:-1], chosen[1:]]).T)
     assert np.abs(with_next_draw - np.eye(2 * size)).max() < 4.5 / count**0.5
@@ -47,7 +47,7 @@ def test_examples_are_drawn_independently_at_the_rate():
 @given(size=st.integers(1, 10**12), expected=st.integers(1, 300), number=st.integers(0, 2**40))
 def test_a_draw_holds_valid_distinct_indices_however_large_the_data(size, expected, number):
     expected = min(expected, size)
-    indices = DRAWS.draw(number, size, expected / size)
+    indices = draw(KEY, number, size, expected / size)
     assert (np.diff(np.r_[-1, indices, size]) > 0).all()
     assert abs(len(indices) - expected) < 6 * expected**0.5
 
@@ -70,9 +70,9 @@ def epochs_of(strategy, per_rank=False, max_physical_batch_size=None, **loader_o
 @pytest.mark.parametrize("per_rank", [False, True])
 def test_one_global_draw_is_dealt_evenly(pool, per_rank):
     expected = epochs_of("single")
-    assert len({tuple(draw) for draw in expected}) == 12
-    for draw, *shares in zip(expected, *pool.run(3, epochs_of, "ddp", per_rank), strict=True):
-        assert sorted(index for share in shares for index in share) == draw
+    assert len({tuple(drawn) for drawn in expected}) == 12
+    for drawn, *shares in zip(expected, *pool.run(3, epochs_of, "ddp", per_rank), strict=True):
+        assert sorted(index for share in shares for index in share) == drawn
         assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
 
@@ -81,7 +81,7 @@ def test_every_rank_gets_as_many_micro_batches(pool):
     assert len({len(batches) for batches in ranks}) == 1
     assert max(len(batch) for batches in ranks for batch in batches) == 2
     drawn = sorted(index for batches in ranks for batch in batches for index in batch)
-    assert drawn == sorted(index for draw in epochs_of("single") for index in draw)
+    assert drawn == sorted(index for batch in epochs_of("single") for index in batch)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
