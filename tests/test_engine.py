@@ -39,6 +39,7 @@ def run_epoch(model, optimizer, criterion, loader):
         *(("noise_multiplier", v) for v in (math.nan, -1, math.inf, None, "1", True)),
         *(("max_grad_norm", v) for v in (math.nan, -1, 0, math.inf, None, [1.0])),
         *(("max_physical_batch_size", v) for v in (0, 1.5, math.nan)),
+        *(("sample_rate", v) for v in (0, 1.5, math.nan)),
         ("poisson_sampling", "no"),
         ("grad_sample_mode", "ghosts"),
         ("loss_reduction", "none"),
@@ -89,6 +90,19 @@ def test_a_target_epsilon_is_met(poisson):
     for _ in range(3):
         run_epoch(*private)
     assert 1.98 <= engine.get_epsilon(1e-5) <= 2.0
+
+
+def test_a_target_counts_what_was_spent():
+    engine = PrivacyEngine()
+    run_epoch(*engine.make_private(**arguments(noise_multiplier=3.0)))
+    spent = engine.get_epsilon(1e-5)
+    with pytest.raises(ValueError, match="already spent"):
+        engine.make_private_with_epsilon(
+            **arguments(target_epsilon=spent / 2, target_delta=1e-5, epochs=1)
+        )
+    target = arguments(target_epsilon=1.2 * spent, target_delta=1e-5, epochs=1)
+    run_epoch(*engine.make_private_with_epsilon(**target))
+    assert 1.19 * spent <= engine.get_epsilon(1e-5) <= 1.2 * spent
 
 
 @pytest.mark.parametrize(

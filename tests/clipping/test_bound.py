@@ -121,6 +121,13 @@ def test_an_ill_conditioned_example_among_others_is_exact():
     assert_exact(nn.Linear(64, 64), x, torch.randn(4, 64), loss=difference)
 
 
+def test_an_input_whose_squares_underflow_is_still_clipped():
+    torch.manual_seed(0)
+    x, y = torch.randn(1, 2, 64) * 1e-23, torch.randn(1, 64) * 1e17
+    for update in private_sums(nn.Linear(64, 64, bias=False), x, y, 1e-9, loss=difference):
+        assert reference.norm(update) == pytest.approx(1e-9, rel=1e-3)
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_example_adds_nothing(poison):
     model, x, y = models.convnet()

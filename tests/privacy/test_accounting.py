@@ -1,8 +1,26 @@
+"""The accountants, against published values, dp-accounting and a closed form."""
+
 import math
 
+import dp_accounting
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import optimize, stats
 
-from fsdp_dp.privacy.accounting import Accountant
+from fsdp_dp.privacy import accounting
+from fsdp_dp.privacy.history import Gaussian, condensed
+
+
+def epsilon(history, delta=1e-5, kind="prv"):
+    return accounting.epsilon({Gaussian(s, q): n for s, q, n in history}, delta, kind).value
+
+
+def oracle(history, delta, accountant):
+    for sigma, rate, steps in history:
+        step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
+        accountant.compose(step, steps)
+    return accountant.get_epsilon(delta)
 
 
 @pytest.mark.parametrize(
@@ -15,42 +33,89 @@ from fsdp_dp.privacy.accounting import Accountant
         ("prv", 1, 1, 1, 1e-5, 4.377),
     ],
 )
-def test_known_values(kind, rate, sigma, steps, delta, published):
-    accountant = Accountant(kind)
-    accountant.charge_sampled(sigma, rate, steps)
-    assert published - 0.005 <= accountant.epsilon(delta) <= published + 0.02
+def test_published_values(kind, rate, sigma, steps, delta, published):
+    assert epsilon([(sigma, rate, steps)], delta, kind) == pytest.approx(published, abs=1e-3)
 
 
-def test_no_steps_cost_nothing_and_no_noise_costs_everything():
-    accountant = Accountant("prv")
-    assert accountant.epsilon(1e-5) == 0
-    accountant.charge_sampled(0.0, 0.01)
-    assert accountant.epsilon(1e-5) == math.inf
+GRID = [
+    *([(s, q, n)] for s in (0.7, 1.5, 6) for q in (0.002, 0.05, 0.6) for n in (3, 400)),
+    [(2, 0.1, 50), (1, 0.01, 300)],
+    [(1.2, 0.05, 100), (5, 1, 3)],
+]
 
 
-@pytest.mark.parametrize(("sigma", "steps"), [(0.05, 1000), (1000, 1)])
-def test_extreme_noise_gives_a_bound(sigma, steps):
-    tight, loose = Accountant("prv"), Accountant("rdp")
-    for accountant in (tight, loose):
-        accountant.charge_sampled(sigma, 0.01, steps)
-    assert 0 <= tight.epsilon(1e-5) <= loose.epsilon(1e-5) < math.inf
+@pytest.mark.parametrize("history", GRID, ids=str)
+@pytest.mark.parametrize("delta", [1e-4, 1e-8])
+def test_a_grid_against_dp_accounting(history, delta):
+    loose = oracle(history, delta, dp_accounting.rdp.RdpAccountant())
+    # Its fractional orders are bounded from above, and it stops at order 1024.
+    assert epsilon(history, delta, "rdp") <= loose * 1.001
+    interval = min(loose, 20) / 20_000
+    tight = oracle(
+        history, delta, dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)
+    )
+    assert epsilon(history, delta) == pytest.approx(tight, rel=3e-3)
+    assert epsilon(history, delta, "rdp") > tight
 
 
-def test_sampled_and_unsampled_steps_compose():
-    mixed, unsampled = Accountant("prv"), Accountant("prv")
-    mixed.charge_sampled(2.0, 0.999, 3)
-    mixed.charge_unsampled(2.0, 1)
-    unsampled.charge_unsampled(2.0, 4)
-    assert mixed.epsilon(1e-5) == pytest.approx(unsampled.epsilon(1e-5), abs=0.02)
+@settings(max_examples=15)
+@given(sigma=st.floats(0.3, 20), rate=st.floats(1e-3, 0.99), digits=st.integers(3, 12))
+def test_one_step_is_never_below_its_closed_form(sigma, rate, digits):
+    def excess(epsilon):
+        edge = 0.5 + sigma**2 * math.log((math.exp(epsilon) - 1 + rate) / rate)
+        without, within = stats.norm.sf(edge, 0, sigma), stats.norm.sf(edge, 1, sigma)
+        return rate * within - (math.expm1(epsilon) + rate) * without - 10.0**-digits
+
+    exact = optimize.brentq(excess, 0, 100, xtol=1e-14) if excess(0) > 0 else 0
+    assert exact <= epsilon([(sigma, rate, 1)], 10.0**-digits) <= 1.01 * exact + 1e-5
 
 
-@pytest.mark.parametrize("kind", ["prv", "rdp"])
-@pytest.mark.parametrize("target", [0.3, 8])
-def test_calibration_lands_just_under_the_target_and_counts_what_was_spent(kind, target):
-    accountant = Accountant(kind)
-    accountant.charge_sampled(8.0, 0.05, 50)
-    sigma = accountant.calibrate(target, 1e-5, lambda a, s: a.charge_sampled(s, 0.05, 100))
-    accountant.charge_sampled(sigma, 0.05, 100)
-    assert 0.99 * target <= accountant.epsilon(1e-5) <= target
-    with pytest.raises(ValueError, match="already spent"):
-        accountant.calibrate(target / 2, 1e-5, lambda a, s: a.charge_sampled(s, 0.05, 100))
+@pytest.mark.parametrize("kind", accounting.ACCOUNTANTS)
+def test_no_steps_cost_nothing_and_no_noise_costs_everything(kind):
+    assert epsilon([], kind=kind) == 0
+    assert epsilon([(0.0, 0.01, 1)], kind=kind) == math.inf
+    assert epsilon([(1000, 1e-6, 1)], 0.5, kind) == 0
+
+
+@pytest.mark.parametrize("sigma", [0.01, 0.4, 1000])
+@pytest.mark.parametrize(("rate", "steps"), [(1e-5, 1), (1e-5, 10**6), (0.9, 10**6)])
+def test_extremes_give_a_bound(sigma, rate, steps):
+    history = [(sigma, rate, steps)]
+    assert 0 <= epsilon(history) <= epsilon(history, kind="rdp") < math.inf
+
+
+def test_a_looser_bound_says_so():
+    assert accounting.epsilon({Gaussian(1, 0.01): 1000}, 1e-5, "prv").remark is None
+    found = accounting.epsilon({Gaussian(0.3, 1e-9): 10**6}, 1e-12, "prv")
+    assert "valid bound, but may be looser" in found.remark
+
+
+def test_gdp_is_the_central_limit_and_marked_as_an_approximation():
+    from opacus.accountants.analysis.gdp import compute_eps_poisson
+
+    found = accounting.epsilon({Gaussian(1.1, 0.01): 3000}, 1e-5, "gdp")
+    expected = compute_eps_poisson(steps=3000, noise_multiplier=1.1, sample_rate=0.01, delta=1e-5)
+    assert found.value == pytest.approx(expected, rel=1e-6)
+    assert "approximation" in found.remark
+
+
+def test_a_long_schedule_is_rounded_towards_less_noise():
+    history = {Gaussian(2 * 0.9999**n, 0.01): 1 for n in range(3000)}
+    few, rounded = condensed(history)
+    assert rounded
+    assert len(few) <= 256
+    kept = sorted(step.sigma for step, count in few.items() for _ in range(count))
+    true = sorted(step.sigma for step in history)
+    assert all(0.99 * t < k <= t for k, t in zip(kept, true, strict=True))
+    found = accounting.epsilon(history, 1e-5, "prv")
+    assert epsilon([(2, 0.01, 3000)]) < found.value < epsilon([(true[0], 0.01, 3000)])
+    assert "rounded down" in found.remark
+
+
+@pytest.mark.parametrize("kind", accounting.ACCOUNTANTS)
+@pytest.mark.parametrize(
+    ("target", "rate", "steps"), [(0.01, 0.01, 100), (3, 1e-3, 10**6), (1000, 0.5, 20), (8, 1, 1)]
+)
+def test_calibration_lands_just_under_the_target(kind, target, rate, steps):
+    sigma = accounting.calibrate(target, 1e-5, kind, lambda s: {Gaussian(s, rate): steps})
+    assert 0.99 * target <= epsilon([(sigma, rate, steps)], kind=kind) <= target

@@ -6,48 +6,12 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from opacus.accountants import RDPAccountant
-from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
-from fsdp_dp import PrivacyEngine
-from tests.support.pool import device
-from tests.support.training import privatise, wrap
+from tests.support.loops import Loop, rdp
+from tests.support.training import privatise
 
 pytestmark = pytest.mark.filterwarnings("error:Some steps did not train")
-
-
-class Loop:
-    def __init__(self, strategy="single", size=40, sampler=False, accountant="rdp", **options):
-        self.engine = PrivacyEngine(seed=0, accountant=accountant)
-        data = torch.randn(size, 2)
-        loader = DataLoader(data, 12, sampler=DistributedSampler(data) if sampler else None)
-        self.model, self.optimizer, _, self.loader = privatise(
-            wrap(nn.Linear(2, 1), strategy),
-            loader,
-            engine=self.engine,
-            noise_multiplier=1,
-            **options,
-        )
-
-    def backward(self, x):
-        self.model(x.to(device())).sum().backward()
-
-    def train(self, batches):
-        for x in batches:
-            self.backward(x)
-            self.optimizer.step()
-        return self
-
-    @property
-    def epsilon(self):
-        return self.engine.get_epsilon(1e-5)
-
-
-def rdp(*history):
-    accountant = RDPAccountant()
-    accountant.history = list(history)
-    return pytest.approx(accountant.get_epsilon(1e-5), rel=1e-6)
 
 
 def one_ahead(batches):
@@ -126,6 +90,47 @@ def test_two_draws_in_one_step_are_refused():
     assert loop.model.weight.grad is None
 
 
+@pytest.mark.parametrize("poisson", [True, False])
+@pytest.mark.parametrize("again", [lambda x: x, torch.clone], ids=["same", "copy"])
+def test_two_backward_passes_over_one_batch_are_refused(poisson, again):
+    loop = Loop(poisson_sampling=poisson, size=12)
+    x = next(iter(loop.loader))
+    loop.backward(x)
+    with pytest.raises(RuntimeError, match="two backward passes"):
+        loop.train([again(x)])
+    assert loop.epsilon == 0
+
+
+def disagree(about):
+    loop = Loop("ddp", sampler=True, poisson_sampling=about != "set_epoch")
+    if dist.get_rank() == 1:
+        if about == "noise":
+            loop.optimizer.noise_multiplier = 2.0
+        elif about == "bound":
+            loop.optimizer.max_grad_norm = 2.0
+        elif about == "reading":
+            next(iter(loop.loader))
+        else:
+            loop.loader.sampler.set_epoch(1)
+    with pytest.raises(RuntimeError) as error:
+        loop.train(loop.loader)
+    assert loop.model.weight.grad is None
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("about", "message"),
+    [
+        ("noise", "disagree about the noise multiplier"),
+        ("bound", "the bound"),
+        ("reading", "different draws"),
+        ("set_epoch", "different draws"),
+    ],
+)
+def test_ranks_that_drift_apart_all_stop(pool, about, message):
+    assert all(message in error for error in pool.run(2, disagree, about))
+
+
 def test_a_second_step_on_the_same_gradients_is_refused():
     loop = Loop()
     loop.train(loop.loader)
@@ -157,7 +162,7 @@ def test_an_abandoned_draw_is_not_added_to_the_next():
 def epsilon_of_fixed_batches(strategy, epochs=1, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        loop = Loop(strategy, poisson_sampling=False, accountant="prv", **options)
+        loop = Loop(strategy, poisson_sampling=False, engine={"accountant": "prv"}, **options)
     for _ in range(epochs):
         loop.train(loop.loader)
     return loop.epsilon, any("reads the whole loader" in str(w.message) for w in caught)

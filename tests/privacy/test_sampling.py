@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -87,6 +88,23 @@ def test_every_rank_gets_as_many_micro_batches(pool):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_change_no_draw(persistent):
     assert epochs_of("single", num_workers=2, persistent_workers=persistent) == epochs_of("single")
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "rate", "batches"),
+    [(40, {}, 0.3, 4), (40, {"sample_rate": 0.07}, 0.07, 15), (10**9, {}, 12e-9, 83_333_334)],
+)
+def test_the_rate_is_the_one_asked_for(size, options, rate, batches):
+    engine = PrivacyEngine(seed=0)
+    model, optimizer, _, loader = privatise(
+        nn.Linear(1, 1), DataLoader(range(size), 12, shuffle=True), engine=engine, **options
+    )
+    model(next(iter(loader))[:, None].float()).sum().backward()
+    optimizer.step()
+    assert engine.privacy_record(1e-5)["sample_rate"] == rate
+    assert (len(loader), optimizer.expected_batch_size) == (batches, pytest.approx(rate * size))
+    drawn = sum(map(len, itertools.islice((b for _ in range(200) for b in loader), 600)))
+    assert abs(drawn - 600 * rate * size) < 4 * (600 * rate * size) ** 0.5
 
 
 Pair = collections.namedtuple("Pair", "ids name")
