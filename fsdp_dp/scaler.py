@@ -35,7 +35,7 @@ class GradScaler:
             raise TypeError(f"device must be a name such as 'cuda', got {device!r}")
         if check.positive("growth_factor", growth_factor) <= 1:
             raise ValueError(f"growth_factor must be above 1, got {growth_factor}")
-        self._enabled = check.flag("enabled", enabled)
+        self._enabled = self._has_state = check.flag("enabled", enabled)  # bf16 clears the first
         self._scale = LossScale(
             value=check.positive("init_scale", init_scale),
             lowest=min(init_scale, 1.0),
@@ -79,11 +79,11 @@ class GradScaler:
         return self._enabled
 
     def state_dict(self) -> dict[str, Any]:
+        if not self._has_state:
+            return {}
         scale = self._scale
         settings = {"growth_factor": scale.growth, "backoff_factor": scale.backoff}
-        return (
-            scale.state() | settings | {"growth_interval": scale.interval} if self._enabled else {}
-        )
+        return scale.state() | settings | {"growth_interval": scale.interval}
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | None) -> None:
         """Load the state of this class or of torch's. An empty one loads with a notice."""

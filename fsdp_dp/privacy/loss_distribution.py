@@ -129,9 +129,8 @@ class _Sum:
         self._tilt, self._scale = tilt, self._cumulant(tilt)
 
         def reach(sign: int) -> float:
-            return _least(lambda t: (self._cumulant(tilt + sign * t) - self._scale + _OUTSIDE) / t)[
-                0
-            ]
+            offset = _OUTSIDE - self._scale
+            return _least(lambda t: (self._cumulant(tilt + sign * t) + offset) / t)[0]
 
         self._first = math.floor(-reach(-1))
         self.points = fft.next_fast_len(math.ceil(reach(1)) - self._first + 2, real=True)
@@ -176,8 +175,11 @@ class _Sum:
 
 def _tilted(part: _Losses, tilt: float) -> tuple[np.ndarray, float]:
     """Return the tilted masses, up to a factor, and the logarithm of their true sum."""
-    logs = part.log_masses + tilt * np.arange(part.first, part.first + len(part.log_masses))
-    masses = np.exp(logs - (largest := logs.max()))
+    logs = np.arange(part.first, part.first + len(part.log_masses), dtype=float)
+    logs *= tilt
+    logs += part.log_masses
+    logs -= (largest := logs.max())
+    masses = np.exp(logs.clip(min=-700, out=logs), out=logs)  # an underflow is slow
     return masses, float(largest + np.log(masses.sum()))
 
 

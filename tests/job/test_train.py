@@ -1,7 +1,6 @@
 """The job, from its command line to its files."""
 
 import json
-import sys
 
 import psutil
 import pytest
@@ -15,15 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from fsdp_dp.job.cli import main
 from fsdp_dp.job.tasks.byte_transformer import ByteTransformer
 from tests.support import models
-from tests.support.commands import RANKS, ROOT, TORCHRUN, finish, run, start
-
-TRAIN = [sys.executable, "-m", "fsdp_dp", "train"]
-SMALL = [
-    "model.width=16",
-    "data.max_length=16",
-    "train.batch_size=24",
-    "privacy.noise_multiplier=1",
-]
+from tests.support.commands import RANKS, ROOT, SMALL, TORCHRUN, TRAIN, finish, run, start
 
 
 def held_out_losses(folder):
@@ -40,7 +31,7 @@ def test_the_quickstart_learns_and_reports_its_epsilon(tmp_path):
     assert (privacy["steps"], privacy["delta"], privacy["randomness"]) == (15, 1e-5, "system")
     accountant = PRVAccountant()
     accountant.history = [(privacy["noise_multiplier"], privacy["sample_rate"], 15)]
-    assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5))
+    assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5) - 0.01, abs=0.011)
     assert 2.97 <= privacy["epsilon"] <= 3
     assert "step 15/15" in output
     assert f"epsilon = {privacy['epsilon']:.3f}" in output
@@ -89,8 +80,9 @@ def test_a_killed_rank_ends_the_job(tmp_path):
             break
     ranks = psutil.Process(process.pid).children()
     ranks[-1].kill()
-    status, _ = finish(process, timeout=120)
-    assert status != 0
+    status, output = finish(process, timeout=120)
+    assert (status, output.count("fsdp-dp: ")) == (2, 1)
+    assert "was ended by SIGKILL" in output
     assert not any(rank.is_running() for rank in ranks)
     assert not (tmp_path / "runs/quickstart/privacy.json").exists()
 

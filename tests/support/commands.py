@@ -10,6 +10,13 @@ import torch
 ROOT = Path(__file__).parents[2]
 RANKS = min(torch.cuda.device_count(), 2) or 2
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TRAIN = [sys.executable, "-m", "fsdp_dp", "train"]
+SMALL = [
+    "model.width=16",
+    "data.max_length=16",
+    "train.batch_size=24",
+    "privacy.noise_multiplier=1",
+]
 
 
 def start(command, cwd):

@@ -1,0 +1,146 @@
+"""A save is atomic, and a load is whole or changes nothing."""
+
+import errno
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fsdp_dp import CheckpointError
+from tests.support.runs import Run, assert_same
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved")
+    Run().train_to(3).save(path)
+    return path
+
+
+def flip(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+def cut(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def refusal(path, strategy="single"):
+    """Return why the load fails, once it is known to have changed nothing."""
+    run = Run(strategy, weights_seed=1)
+    with pytest.raises(CheckpointError) as error:
+        run.load(path)
+    assert_same(run.train_to(2).outcome(), Run(strategy, weights_seed=1).train_to(2).outcome())
+    return str(error.value)
+
+
+@pytest.mark.parametrize("damage", [flip, cut, os.remove])
+@pytest.mark.parametrize("name", ["checkpoint.json", "objects.pt", ".metadata", "__0_0.distcp"])
+def test_damage_is_named(saved, tmp_path, damage, name):
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    damage(next(tmp_path.rglob(name)))
+    assert name in refusal(tmp_path)
+
+
+def test_damage_that_one_rank_finds_stops_all(pool, saved, tmp_path):
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    flip(next(tmp_path.rglob("*.distcp")))
+    assert all("distcp is not as it was" in e for e in pool.run(2, refusal, tmp_path, "fsdp"))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda manifest: manifest.update(version=2), "version 2; upgrade"),
+        (lambda manifest: manifest["account"].update(history=[]), "is not as it was saved"),
+    ],
+)
+def test_an_edited_manifest_is_refused(saved, tmp_path, edit, message):
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    edit(manifest := json.loads((tmp_path / "checkpoint.json").read_text()))
+    (tmp_path / "checkpoint.json").write_text(json.dumps(manifest))
+    assert message in refusal(tmp_path)
+
+
+def test_other_objects_are_refused(saved):
+    run = Run()
+    for other, message in [
+        ({"module": nn.Linear(1, 1), "optimizer": None}, "of another model"),
+        ({"optimizer": torch.optim.SGD(run.model.parameters())}, "not those of this SGD"),
+        ({"schedulers": [run.schedule] * 2}, "holds the schedulers"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            run.engine.load_checkpoint(saved, **run.parts() | other)
+    assert_same(run.outcome(), Run().outcome())
+
+
+def test_a_kill_at_any_call_leaves_the_old_checkpoint_or_the_new(saved, tmp_path):
+    """The folder is copied at every call into the file system, as a kill there would leave it."""
+    live, run, seen = tmp_path / "live", Run().train_to(5), []
+    shutil.copytree(saved, live)
+    calls = {"open", "write", "fsync", "replace", "rename", "unlink", "rmdir", "mkdir", "close"}
+
+    def watch(frame, event, called):
+        if event == "c_return" and called.__name__ in calls:
+            sizes = {path: path.stat().st_size for path in live.rglob("*")}
+            if sizes not in seen:
+                seen.append(sizes)
+                shutil.copytree(live, tmp_path / f"kill-{len(seen):04}")
+
+    sys.setprofile(watch)
+    try:
+        run.save(live)
+    finally:
+        sys.setprofile(None)
+    expected = {3: Run().train_to(3).outcome(), 5: run.outcome()}
+    steps = []
+    for left in sorted(tmp_path.glob("kill-*")):
+        loaded = Run(weights_seed=1).load(left)
+        assert_same(loaded.outcome(), expected[loaded.step])
+        steps.append(loaded.step)
+        run.save(left)
+        assert len(list(left.iterdir())) == 2  # the next save clears up
+    assert steps == sorted(steps)
+    assert steps.count(3) > 5
+    assert steps.count(5) > 3
+
+
+def save_to_a_full_disk(path, rank, room):
+    run = Run("fsdp").train_to(2).save(path).train_to(3)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    if dist.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(CheckpointError, match="Any earlier one there is intact"):
+            run.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    return Run("fsdp").load(path).step, run.train_to(4).step
+
+
+@pytest.mark.parametrize(("rank", "room"), [(0, 0), (0, 3000), (1, 0), (1, 3000)])
+def test_a_full_disk_on_one_rank_leaves_the_last_checkpoint(pool, tmp_path, rank, room):
+    assert pool.run(2, save_to_a_full_disk, tmp_path, rank, room) == [(2, 4)] * 2
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_disk_that_fills_at_the_last_moment(saved, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(type(tmp_path), "write_text", full)
+    with pytest.raises(CheckpointError, match="No space left"):
+        Run().train_to(5).save(tmp_path)
+    assert Run().load(tmp_path).step == 3

@@ -1,0 +1,184 @@
+"""A resumed run is the run that was never interrupted, and its ε is true."""
+
+import pickle
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from fsdp_dp import CheckpointError, PrivacyEngine
+from tests.support.loops import Loop, rdp
+from tests.support.pool import device
+from tests.support.runs import SEED, Run, assert_same
+from tests.support.training import privatise, weights, wrap
+
+
+def uninterrupted(strategy, **options):
+    return Run(strategy, **options).train_to(10).outcome()
+
+
+def first_part(strategy, path, step, **options):
+    run = Run(strategy, **options).save(path)
+    return run.train_to(10, lambda: run.step == step and run.save(path)).outcome()
+
+
+def second_part(strategy, path, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="fsdp_dp|tests")
+        run = Run(strategy, weights_seed=1, **options).load(path)
+    return run.train_to(10).outcome()
+
+
+@pytest.mark.parametrize("step", [0, 4, 6])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dropout": 0.3},
+        {"max_physical_batch_size": 3, "clipping": "adaptive"},
+        {"batches": "shuffled", "dropout": 0.3},
+        {"precision": "bf16-true", "clipping": "per_layer"},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:bf16 has the range")
+def test_saving_and_resuming_change_nothing(tmp_path, step, options):
+    expected = uninterrupted("single", **options)
+    assert_same(first_part("single", tmp_path, step, **options), expected)
+    assert_same(second_part("single", tmp_path, **options), expected)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("batches", ["", "distributed"])
+def test_the_same_on_two_ranks(pool, tmp_path, strategy, batches):
+    options = {"batches": batches, "dropout": 0.3}
+    expected = pool.run(2, uninterrupted, strategy, **options)[0]
+    assert_same(pool.run(2, first_part, strategy, tmp_path, 6, **options)[0], expected)
+    for outcome in pool.run(2, second_part, strategy, tmp_path, **options):
+        assert_same(outcome, expected)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ((2, "fsdp"), (3, "fsdp")),
+        ((3, "fsdp"), (2, "ddp")),
+        ((2, "ddp"), (4, "hsdp")),
+        ((4, "hsdp"), (1, "single")),
+    ],
+    ids=str,
+)
+def test_another_world_size_and_strategy(pool, tmp_path, before, after):
+    pool.run(before[0], first_part, before[1], tmp_path, 6)
+    for outcome in pool.run(after[0], second_part, after[1], tmp_path):
+        assert_same(outcome, uninterrupted("single"), tolerance=1e-4)
+
+
+def test_a_checkpoint_of_format_version_1_resumes():
+    outcome = second_part("single", Path(__file__).with_name("version-1"))
+    assert outcome["epsilon"] == pytest.approx(uninterrupted("single")["epsilon"], rel=1e-12)
+    assert_same(outcome, uninterrupted("single") | {"epsilon": outcome["epsilon"]}, 1e-4)
+
+
+def noises(loop, steps):
+    """Step on gradients of zero, and return each step's noise."""
+    seen = []
+    for _, x in zip(range(steps), loop.forever(), strict=False):
+        loop.train([0 * x])
+        seen.append(tuple(loop.model.weight.grad.flatten().tolist()))
+    return seen
+
+
+@pytest.mark.parametrize("engine", [{}, {"seed": None, "secure_mode": True}])
+@pytest.mark.parametrize("way", ["checkpoint", "before make_private", "state_dict"])
+def test_a_resumed_run_keeps_the_account_and_repeats_no_noise(tmp_path, engine, way):
+    first, second = Loop(engine=engine), Loop(engine=engine)
+    seen = noises(first, 5)
+    first.engine.save_checkpoint(tmp_path, module=first.model, optimizer=first.optimizer)
+    if way == "checkpoint":
+        second.engine.load_checkpoint(tmp_path, module=second.model, optimizer=second.optimizer)
+    elif way == "state_dict":
+        second.optimizer.load_state_dict(pickle.loads(pickle.dumps(first.optimizer.state_dict())))
+    else:
+        second.engine = PrivacyEngine(**{"seed": 0, "accountant": "rdp"} | engine)
+        model = wrap(nn.Linear(2, 1), "single")
+        second.engine.load_checkpoint(tmp_path, module=model)
+        second.model, second.optimizer, _, second.loader = privatise(
+            model, second.loader, engine=second.engine, noise_multiplier=1
+        )
+    assert second.epsilon == first.epsilon
+    assert len({*seen, *noises(second, 5)}) == 10
+    assert second.epsilon == rdp((1, 0.3, 10))
+
+
+def test_going_back_to_a_checkpoint_refunds_nothing(tmp_path):
+    loop = Loop()
+    seen, saved = noises(loop, 2), weights(loop.model)
+    loop.engine.save_checkpoint(tmp_path, module=loop.model, optimizer=loop.optimizer)
+    seen += noises(loop, 3)
+    with pytest.warns(UserWarning, match="They stay in ε"):
+        loop.engine.load_checkpoint(tmp_path, module=loop.model, optimizer=loop.optimizer)
+    torch.testing.assert_close(weights(loop.model), saved)
+    assert len({*seen, *noises(loop, 3)}) == 8
+    assert loop.epsilon == rdp((1, 0.3, 8))
+
+
+def test_one_account_does_not_replace_another(tmp_path):
+    Run().train_to(2).save(tmp_path)
+    with pytest.raises(CheckpointError, match="load into a new PrivacyEngine"):
+        Run().train_to(1).load(tmp_path)
+
+
+def test_a_batch_that_was_read_ahead_is_trained_on_after_the_resume(tmp_path):
+    first, second = Loop(), Loop()
+    batches = iter(first.loader)
+    current, ahead = next(batches), next(batches)
+    first.train([current])
+    first.engine.save_checkpoint(tmp_path, module=first.model, optimizer=first.optimizer)
+    second.loader.dataset.copy_(first.loader.dataset)
+    second.engine.load_checkpoint(tmp_path, module=second.model, optimizer=second.optimizer)
+    rest = list(second.loader)
+    assert len(rest) == 3
+    assert torch.equal(rest[0], ahead)
+
+
+def test_no_save_in_the_middle_of_a_step(tmp_path):
+    loop = Loop(max_physical_batch_size=2)
+    loop.train([next(iter(loop.loader))])
+    with pytest.raises(CheckpointError, match="a step is under way"):
+        loop.engine.save_checkpoint(tmp_path, module=loop.model)
+
+
+def test_entries_of_ones_own_and_a_missing_scaler(tmp_path):
+    run = Run().train_to(5)
+    parts = run.parts() | {"scaler": None}
+    run.engine.save_checkpoint(tmp_path, **parts, checkpoint_dict={"best": torch.ones(1)})
+    other = Run()
+    with pytest.warns(UserWarning, match="holds no loss scale"):
+        found = other.engine.load_checkpoint(tmp_path, **other.parts())
+    assert found == {"step": 5, "epoch": 1, "best": 1}
+
+
+def test_the_settings_loss_scale_is_carried(tmp_path):
+    first, second = (Loop(precision={"dtype": "fp16", "initial_loss_scale": s}) for s in (8, 64))
+    first.engine.save_checkpoint(tmp_path, module=first.model, optimizer=first.optimizer)
+    second.engine.load_checkpoint(tmp_path, module=second.model, optimizer=second.optimizer)
+    assert second.optimizer.loss_scale == 8
+
+
+@pytest.mark.parametrize("engine", [{"seed": SEED}, {"secure_mode": True}])
+def test_no_file_holds_a_key_or_the_seed(tmp_path, engine):
+    run = Run(engine=engine)
+    torch.manual_seed(SEED)
+    torch.rand(1, device=device())
+    run.train_to(2).save(tmp_path)
+    key = run.engine._key
+    keys = [k.secret for k in (key, *map(key.derive, ("noise", "sampling", "generators")))]
+    secrets = [*keys, *(k.hex().encode() for k in keys), b"%d" % SEED, SEED.to_bytes(4, "little")]
+    written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    written += [pickle.dumps(run.optimizer.state_dict()), repr(vars(run.engine)).encode()]
+    written += [repr(run.engine.privacy_record(1e-5)).encode()]
+    found = [secret for secret in secrets if any(secret in content for content in written[:-2])]
+    assert found == []
+    assert not any(k in content for k in secrets[:8] for content in written[-2:])

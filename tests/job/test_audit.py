@@ -1,0 +1,77 @@
+"""The audit stays under the reported ε, and rises above it when the mechanism is broken."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from fsdp_dp.clipping.styles import Flat
+from fsdp_dp.job.audit import audit
+from fsdp_dp.job.cli import main
+from fsdp_dp.job.schema import AuditSettings
+from fsdp_dp.privacy import accounting
+from fsdp_dp.privacy.audit import lower_bound
+from fsdp_dp.privacy.history import Gaussian
+from fsdp_dp.privacy.noise import Noise
+from tests.support.commands import RANKS, run
+from tests.support.pool import device
+
+INIT, ADD = Noise.__init__, Noise.add_
+
+FAULTS = {
+    "halved noise": (Noise, "__init__", lambda n, key, step, std: INIT(n, key, step, std / 2)),
+    "skipped clip": (Flat, "factors", lambda _, norms, bound: torch.ones_like(norms)),
+    "noise repeated across shards": (Noise, "add_", lambda n, v, name, _: ADD(n, v, name, 0)),
+    "noise repeated across parameters": (Noise, "add_", lambda n, v, _, at: ADD(n, v, "", at)),
+    "noise repeated across steps": (Noise, "__init__", lambda n, key, _, std: INIT(n, key, 0, std)),
+}
+
+
+def audit_with(fault=None, **settings):
+    with pytest.MonkeyPatch.context() as patch:
+        if fault:
+            patch.setattr(*FAULTS[fault])
+        found = audit(AuditSettings(seed=0, canaries=40_000, **settings), device())
+    dist.barrier()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("world", "strategy", "precision"),
+    [(2, "fsdp", "fp32"), (3, "fsdp", "bf16"), (2, "ddp", "bf16"), (4, "hsdp", "fp32")],
+)
+def test_the_real_mechanism_passes(pool, world, strategy, precision):
+    for found, reported in pool.run(world, audit_with, strategy=strategy, precision=precision):
+        assert 0.5 * reported < found < reported
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_caught(pool, fault):
+    for found, reported in pool.run(2, audit_with, fault):
+        assert found > 1.2 * reported
+
+
+def test_the_bound_holds_with_its_confidence():
+    random, sigma, delta = np.random.default_rng(0), 2.0, 0.01
+    true = accounting.epsilon({Gaussian(sigma, 1.0): 1}, delta, "prv").value
+
+    def trial():
+        members, others = random.normal(0, sigma, (2, 1, 20_000))
+        return lower_bound(members + 1, others, sigma=sigma, rate=1, delta=delta, confidence=0.8)
+
+    found = np.array([trial() for _ in range(100)])
+    assert (found > true).mean() <= 0.2
+    assert np.median(found) > 0.7 * true
+
+
+def test_the_command(tmp_path, capsys):
+    command = [sys.executable, "-m", "fsdp_dp", "audit", "--canaries=4000", f"--nproc={RANKS}"]
+    output = run(command, tmp_path)
+    reported = re.search(r"reported epsilon: +([\d.]+) at delta = 0.001", output)[1]
+    found = re.search(r"lower bound: ([\d.]+) with 95% confidence", output)[1]
+    assert 0 < float(found) < float(reported)
+    assert main(["audit", "--sample-rate=2"]) == 2
+    assert "--sample-rate should be less than or equal to 1" in capsys.readouterr().err
