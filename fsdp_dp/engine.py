@@ -23,11 +23,18 @@ from torch.utils.data import DataLoader
 
 from fsdp_dp import check
 from fsdp_dp.checkpoint import contents
+from fsdp_dp.checkpoint.progress import Progress
 from fsdp_dp.clipping.options import Bounds, choose_style
 from fsdp_dp.criterion import PrivateCriterion
 from fsdp_dp.explain import describe
 from fsdp_dp.mechanism import Mechanism
-from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, refuse_unusable
+from fsdp_dp.optimizer import (
+    PrivateOptimizer,
+    adopt_account,
+    check_optimizer,
+    mechanism_behind,
+    refuse_unusable,
+)
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.ranks import Ranks, require_agreement
 from fsdp_dp.precision.models import adopt, set_up_whole, setting_for, setting_of
@@ -35,7 +42,7 @@ from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy import accounting, record
 from fsdp_dp.privacy.account import ROUNDED, ROUNDED_UNACCEPTED, SEEDED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.budget import Budget
-from fsdp_dp.privacy.epochs import Epochs, read_loader
+from fsdp_dp.privacy.epochs import Epochs, read_loader, selection
 from fsdp_dp.privacy.history import Gaussian, History
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.ledger import Ledger
@@ -98,6 +105,8 @@ class PrivacyEngine:
         self._seed, self._warned_of_seed = seed, False
         self._latest: tuple[weakref.ref[Mechanism], str] | None = None
         self._key: Key | None = None
+        # From checkpoints that were loaded into modules before they were made private.
+        self._loaded: weakref.WeakKeyDictionary[nn.Module, Progress] = weakref.WeakKeyDictionary()
 
     def make_private(
         self,
@@ -175,6 +184,7 @@ class PrivacyEngine:
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
+        adopt_account(optimizer.param_groups, self._account)
         setting = setting_for(module, precision, layout.sharded)
         refuse_unusable(optimizer, layout, setting)
         adaptive = {
@@ -203,6 +213,7 @@ class PrivacyEngine:
                 "clipping": style,
                 "precision": dataclasses.replace(setting, high_precision_layers=()),
                 "the loader's sampler": epochs.signature,
+                "the indices of the data's Subset": selection(data_loader.dataset),
                 "max_physical_batch_size": max_physical_batch_size,
                 "the parameters' shapes": [(s.name, s.parameter.shape) for s in layout.slices],
                 "the trainable parameters": [s.parameter.requires_grad for s in layout.slices],
@@ -225,13 +236,15 @@ class PrivacyEngine:
             account.caveats.add(ROUNDED_UNACCEPTED)
             warnings.warn(_ROUNDING, stacklevel=2)
 
-        ledger = Ledger(epochs, account, ranks.size)
+        ledger = Ledger(epochs, account, ranks.size, max_physical_batch_size)
         mechanism = Mechanism(module, layout, plan, style, setting, ledger, key.derive("noise"))
         if (earlier := _mechanism_of(module)) is not None:
             earlier.tape.detach()
             if earlier.loss_scale and mechanism.loss_scale:
                 mechanism.loss_scale.load(earlier.loss_scale.state())
         mechanism.tape.plain_loss = criterion is None
+        if (progress := self._loaded.pop(module, None)) is not None:
+            progress.resume(mechanism, self._generators_key())
         _MECHANISMS[module] = weakref.ref(mechanism)
         self._latest = (weakref.ref(mechanism), clipping)
 
@@ -239,7 +252,7 @@ class PrivacyEngine:
         draws = PoissonSampler(key.derive("sampling"), account, epochs, ranks)
         sampler = draws if poisson_sampling else FixedSampler(data_loader)
         workers = key.derive(f"workers of rank {ranks.index}")
-        loader = PrivateLoader(data_loader, sampler, ledger, max_physical_batch_size, workers)
+        loader = PrivateLoader(data_loader, sampler, ledger, workers)
         if criterion is None:
             return module, private, loader
         return module, private, PrivateCriterion(criterion, private.tape, loss_reduction), loader
@@ -273,6 +286,8 @@ class PrivacyEngine:
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
         layout, _, epoch = _examine(module, data_loader, poisson_sampling, sample_rate)
+        if isinstance(optimizer := arguments.get("optimizer"), Optimizer):
+            adopt_account(optimizer.param_groups, self._account)
         setting = setting_for(module, arguments.get("precision"), layout.sharded)
         if _rounds(setting, layout.ranks, unaccepted=True):
             raise ValueError(_ROUNDING)
@@ -357,7 +372,7 @@ class PrivacyEngine:
             grad_clip_scheduler: Likewise.
         """
         more = noise_scheduler, grad_clip_scheduler
-        run = self._run(module, optimizer, schedulers, more, scaler)
+        run = self._run(path, module, optimizer, schedulers, more, scaler)
         contents.save(path, run, checkpoint_dict or {})
 
     def load_checkpoint(
@@ -374,11 +389,18 @@ class PrivacyEngine:
         """Load what `save_checkpoint` saved, or raise `CheckpointError` and change nothing.
 
         All ranks call this, at any world size and under any strategy. Return `checkpoint_dict`,
-        with "step" and "epoch" for the steps and whole epochs done, unless it has those keys. After
-        `make_private`, and given the optimizer, the next loop over the loader finishes the epoch.
+        with "step" and "epoch" for the steps and whole epochs done, unless it has those keys. Given
+        the optimizer, the next loop over the private loader finishes the epoch.
         """
         more = noise_scheduler, grad_clip_scheduler
-        return contents.load(path, self._run(module, optimizer, schedulers, more, scaler))
+        run = self._run(path, module, optimizer, schedulers, more, scaler)
+        found, progress = contents.load(path, run)
+        if progress is not None and run.mechanism is None:
+            self._loaded[module] = progress
+        elif progress is not None and run.mechanism is not None:
+            progress.resume(run.mechanism, run.key)
+            _warn_of_other_noise(progress, run.mechanism)
+        return found
 
     def explain(self) -> None:
         """Print each parameter's method, dtype and shard group, for the latest private model.
@@ -397,26 +419,32 @@ class PrivacyEngine:
 
     def _run(
         self,
+        path: object,
         module: nn.Module,
         optimizer: Optimizer | None,
         schedulers: Any,
         more: Sequence[Any],
         scaler: Any,
     ) -> contents.Run:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"a checkpoint is a folder; give its path, got {type(path).__name__}")
         _require_module(module)
-        mechanism = _mechanism_of(module)
+        mechanism = _mechanism_of(module) or mechanism_behind(optimizer)
         if mechanism is not None and mechanism.ledger.account is not self._account:
             raise ValueError("another engine made this module private; use that one")
         given = schedulers if isinstance(schedulers, Sequence) else [schedulers]
         return contents.Run(
             account=self._account,
             mechanism=mechanism,
-            key=None if self._secure or self._key is None else self._key.derive("generators"),
+            key=self._generators_key(),
             module=module,
             optimizer=optimizer,
             schedulers=[scheduler for scheduler in (*given, *more) if scheduler is not None],
             scaler=scaler,
         )
+
+    def _generators_key(self) -> Key | None:
+        return None if self._secure or self._key is None else self._key.derive("generators")
 
     def _ensure_key(self, ranks: Ranks, generator: torch.Generator | None) -> Key:
         """Agree on the engine's key at its first use. It then lasts for good."""
@@ -437,6 +465,20 @@ class PrivacyEngine:
 
 def _mechanism_of(module: nn.Module) -> Mechanism | None:
     return _MECHANISMS[module]() if module in _MECHANISMS else None
+
+
+def _warn_of_other_noise(progress: Progress, mechanism: Mechanism) -> None:
+    theirs, ours = (
+        progress.first_noise_multiplier,
+        mechanism.schedule_state()["noise_multiplier"][0],
+    )
+    if abs(theirs - ours) > 1e-6 * ours:
+        warnings.warn(
+            f"The checkpoint's run had noise multiplier {theirs:.4g}, and this one goes on with "
+            f"{ours:.4g}. ε counts both. For a target ε to count what the checkpoint has spent, "
+            "load it before make_private_with_epsilon.",
+            stacklevel=3,
+        )
 
 
 def _rounds(setting: Precision, ranks: Ranks, unaccepted: bool = False) -> bool:

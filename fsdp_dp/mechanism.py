@@ -9,6 +9,7 @@ from torch import nn
 from fsdp_dp.clipping.backward import Backward, Sink
 from fsdp_dp.clipping.styles import Flat
 from fsdp_dp.clipping.tape import Tape
+from fsdp_dp.identity import Identity
 from fsdp_dp.parallel.accumulator import Accumulator, Intake
 from fsdp_dp.parallel.cap import Cap
 from fsdp_dp.parallel.layout import Layout
@@ -17,7 +18,8 @@ from fsdp_dp.precision.loss_scale import LossScale
 from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy.dropped import Dropped
 from fsdp_dp.privacy.keys import Key
-from fsdp_dp.privacy.ledger import Epoch, Ledger, Tally
+from fsdp_dp.privacy.ledger import Ledger, Tally, different_draws
+from fsdp_dp.privacy.matching import Epoch, Step
 from fsdp_dp.privacy.noise import Noise
 from fsdp_dp.privacy.plan import Plan
 
@@ -53,7 +55,7 @@ class Mechanism:
             return
         if self.ledger.mid_draw:
             raise changed_mid_draw("max_grad_norm")
-        if self.ledger.mid_step:
+        if self.ledger.matcher.mid_step:
             raise RuntimeError(
                 "max_grad_norm changed after the gradients were clipped, so the noise would not "
                 "fit them; change it after optimizer.step()"
@@ -67,13 +69,14 @@ class Mechanism:
         `scalers_counts`, if given, gets the noised count of overflows and its noise's deviation.
         """
         self._drop_abandoned_draw()
-        if (tally := self.ledger.settle(self.plan)) is None:
+        self._require_equal_parts()
+        if (step := self.ledger.matcher.settle()) is None:
             return False
         self.tape.steps += 1
         self.layout.reshard()
         self._clear_gradients()
         try:
-            self._release(tally, scalers_counts)
+            self._release(step, scalers_counts)
         except BaseException:
             self._clear_gradients()
             self.dropped.discard_step()
@@ -98,16 +101,17 @@ class Mechanism:
             if schedule[name][0] == first:
                 setters[name](schedule[name][1])
 
-    def _release(self, tally: Tally, scalers_counts: list[tuple[float, float]] | None) -> None:
+    def _release(self, step: Step, scalers_counts: list[tuple[float, float]] | None) -> None:
         plan, scale, bound = self.plan, self.loss_scale, self.style.bound
         counted = scalers_counts is not None or (scale is not None and scale.dynamic)
         std = plan.gradient_noise_multiplier(counted) * bound
         noise = Noise(self._noise_key, self.ledger.account.steps, std)
         cap = Cap(self._precision.max_gradient_norm, self._precision.max_gradient_value)
+        counts = *self.ledger.tally(step, plan), self.dropped.overflows_in_step
         (*totals, overflows), votes = self._accumulator.release(
-            noise.add_, plan.divisor, (*tally, self.dropped.overflows_in_step), self._wire(), cap
+            noise.add_, plan.divisor, counts, self._wire(), cap
         )
-        self.ledger.charge(plan, bound, tally, Tally(*totals))
+        self.ledger.charge(step, plan, bound, Tally(*totals))
         if (sigma := plan.count_noise_multiplier) is not None:
             noised = noise.noised_count("votes", float(votes), sigma / 2)  # a vote is ±½
             self.style.adapt(noised / plan.batch_size)
@@ -122,17 +126,25 @@ class Mechanism:
                 scale.observe(*count)
         self.dropped.end_step(scaled=counted)
 
+    def _require_equal_parts(self) -> None:
+        """Raise if shards would run unequally many micro-batches, and so wait for each other."""
+        ledger, ranks = self.ledger, self.layout.ranks
+        if ledger.max_size and ranks.shards.size > 1 and not ledger.mid_draw:
+            parts = ledger.matcher.waiting[0].parts if ledger.matcher.waiting else 1
+            if any(ranks.differs(parts.to_bytes(4))):
+                raise different_draws()
+
     def _wire(self) -> Wire:
         name, ranks = self._precision.reduce_dtype, self.layout.ranks.size
         return Wire.of(name, self.style.bound, self.plan.batch_size, ranks)
 
-    def _open_intake(self, examples: int, calls: list[object]) -> Intake:
+    def _open_intake(self, examples: int, calls: list[Identity]) -> Intake:
         self._drop_abandoned_draw()
-        self.ledger.note_pass(examples, calls)
+        self.ledger.matcher.note_pass(examples, calls)
         return self._accumulator.open_intake(self._wire())
 
     def _drop_abandoned_draw(self) -> None:
-        if self.ledger.drop_abandoned_draw():
+        if self.ledger.matcher.drop_abandoned_draw():
             self._discard()
 
     def _discard(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,8 +13,10 @@ from fsdp_dp import check, torch_compat
 from fsdp_dp.mechanism import Mechanism, changed_mid_draw
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.precision.setting import Precision
+from fsdp_dp.privacy.account import Account
 
-_SCALE_KEY, _ACCOUNT_KEY = "loss_scale", "privacy"  # in `state_dict`
+_SCALE_KEY = "loss_scale"  # in `state_dict`
+_ACCOUNT_KEY = "privacy_account"  # in its first group, which a plain optimizer loads whole
 
 
 class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
@@ -82,6 +85,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
             with torch.enable_grad():
                 loss = closure()
         check_optimizer(self.original_optimizer, layout)
+        adopt_account(self.param_groups, self._mechanism.ledger.account)
         rates = [float(group.get("lr") or 0) for group in self.param_groups]
         if self.accumulating and rates != self._rates_in_draw:
             raise changed_mid_draw("the learning rate")
@@ -105,14 +109,15 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the optimizer's state with the engine's account, so that no resume loses that."""
         state, scale = self.original_optimizer.state_dict(), self._mechanism.loss_scale
-        state[_ACCOUNT_KEY] = self._mechanism.ledger.account.state()
+        account = json.dumps(self._mechanism.ledger.account.state())
+        state["param_groups"][0][_ACCOUNT_KEY] = account
         return state if scale is None else state | {_SCALE_KEY: scale.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = dict(state_dict)
-        account, scale = state.pop(_ACCOUNT_KEY, None), state.pop(_SCALE_KEY, None)
-        if account is not None:
-            self._mechanism.ledger.account.load(account)
+        state["param_groups"] = list(map(dict, state["param_groups"]))
+        scale = state.pop(_SCALE_KEY, None)
+        adopt_account(state["param_groups"], self._mechanism.ledger.account)
         self.original_optimizer.load_state_dict(state)
         if self._mechanism.loss_scale is not None:
             self._mechanism.loss_scale.load(scale)
@@ -135,6 +140,17 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a private optimizer holds the noise key; use engine.save_checkpoint")
+
+
+def mechanism_behind(optimizer: Optimizer | None) -> Mechanism | None:
+    return optimizer._mechanism if isinstance(optimizer, PrivateOptimizer) else None
+
+
+def adopt_account(groups: list[dict[str, Any]], account: Account) -> None:
+    """Move the account that came with a loaded optimizer state, if one did, to `account`."""
+    if _ACCOUNT_KEY in groups[0]:
+        account.load(json.loads(groups[0][_ACCOUNT_KEY]))
+        del groups[0][_ACCOUNT_KEY]
 
 
 def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:

@@ -34,6 +34,12 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def store_of(group: dist.ProcessGroup | None) -> dist.Store:
+    """Return the store through which the ranks of `group`, or else all ranks, have met."""
+    c10d = dist.distributed_c10d
+    return c10d._get_process_group_store(group or c10d._get_default_group())
+
+
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     """Return the live table of `module`'s direct parameters, in which FSDP2 swaps the entries."""
     return module._parameters

@@ -1,6 +1,7 @@
 """Fails when torch changes a private API that the library relies on."""
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
@@ -16,6 +17,16 @@ def test_version_counts_writes_through_views():
     assert torch_compat.version(tensor) == before
     tensor.detach()[:1].add_(1)
     assert torch_compat.version(tensor) > before
+
+
+def count_in_the_store():
+    torch_compat.store_of(None).add("count", 1)
+    dist.barrier()
+    return torch_compat.store_of(dist.group.WORLD).add("count", 0)
+
+
+def test_the_ranks_share_a_store(pool):
+    assert pool.run(2, count_in_the_store) == [2, 2]
 
 
 def test_the_tables_are_live():

@@ -1,6 +1,6 @@
 """What a checkpoint holds, and in which order it is checked and applied."""
 
-import hashlib
+import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fsdp_dp.checkpoint import folder, generators, tensors
+from fsdp_dp.checkpoint import folder, progress, tensors
+from fsdp_dp.checkpoint.progress import Progress
 from fsdp_dp.checkpoint.team import Team
 from fsdp_dp.checkpoint.tensors import ModelState, OptimizerState
 from fsdp_dp.errors import CheckpointError
@@ -21,7 +22,6 @@ from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.privacy.account import Account
 from fsdp_dp.privacy.keys import Key
-from fsdp_dp.privacy.ledger import Epoch
 
 _OBJECTS = "objects.pt"
 
@@ -41,8 +41,9 @@ class Run:
 
 def save(path: str | os.PathLike[str], run: Run, extra: Mapping[str, Any]) -> None:
     """Write the checkpoint. It adds no noise, spends nothing, and changes nothing in the run."""
-    layout, team, model, optimizer = _examine(run)
-    mechanism, account = run.mechanism, run.account.state()
+    team, model, optimizer = _examine(run)
+    team.assemble()
+    account = run.account.state()
     objects = {
         "model": model.outline,
         "optimizer": optimizer and optimizer.outline,
@@ -51,34 +52,23 @@ def save(path: str | os.PathLike[str], run: Run, extra: Mapping[str, Any]) -> No
         "extra": dict(extra),
         "private": None,
     }
-    if mechanism is not None:
-        if any(team.each(lambda: mechanism.ledger.mid_step)):
-            raise CheckpointError(
-                "a step is under way, and its sum has no noise yet; save after an optimizer.step() "
-                "that leaves optimizer.accumulating False"
-            )
-        account["draws"], epoch = mechanism.ledger.bookmark()
-        own, device = mechanism.ledger.epochs.generators, layout.ranks.device
-        objects["private"] = {
-            "schedule": mechanism.schedule_state(),
-            "loss_scale": mechanism.loss_scale and mechanism.loss_scale.state(),
-            "loader": _loader_hash(mechanism),
-            "epoch": epoch and {"start": epoch.start, "paid_at": epoch.paid_at},
-            "orders": team.each(lambda: epoch and epoch.order),
-            "generators": team.each(lambda: run.key and generators.seal(run.key, device, own)),
-        }
+    if run.mechanism is not None:
+        account["draws"], objects["private"] = progress.note(run.mechanism, run.key, team)
 
     def fill(state: Path) -> None:
         team.first(lambda: _write_objects(objects, state / _OBJECTS))
         tensors.write(model.tensors | (optimizer.tensors if optimizer else {}), state, team)
 
-    folder.write(Path(path), team, account, fill)
+    with folder.locked(Path(path), team, writing=True):
+        folder.write(Path(path), team, account, fill)
 
 
-def load(path: str | os.PathLike[str], run: Run) -> dict[str, Any]:
-    """Load the checkpoint whole, or raise and change nothing."""
-    layout, team, model, optimizer = _examine(run)
-    state, account = folder.verify(Path(path), team)
+def load(path: str | os.PathLike[str], run: Run) -> tuple[dict[str, Any], Progress | None]:
+    """Load the checkpoint whole, or raise and change nothing.
+
+    Return the user's entries, and the run's progress if the optimizer was loaded.
+    """
+    team, model, optimizer = _examine(run)
     saved: dict[str, Any] = {}
     read: tensors.Tensors = {}
 
@@ -90,19 +80,16 @@ def load(path: str | os.PathLike[str], run: Run) -> dict[str, Any]:
             if saved["optimizer"] is None:
                 raise CheckpointError(f"{path} was saved without an optimizer; leave that out")
             read.update(optimizer.blanks(saved["optimizer"]))
-        given, kinds = [type(s).__name__ for s in run.schedulers], saved["schedulers"]
-        if given and given != [kind for kind, _ in kinds]:
-            raise CheckpointError(
-                f"{path} holds the schedulers {[kind for kind, _ in kinds]}, got {given}; pass "
-                "those that were saved, in that order"
-            )
+        _try_schedulers(run.schedulers, saved["schedulers"], path)
 
-    team.each(prepare)
-    tensors.read_into(read, state, team)
+    with folder.locked(Path(path), team, writing=False):
+        state, account = folder.verify(Path(path), team)
+        team.each(prepare)
+        tensors.read_into(read, state, team)
 
-    if ahead := run.account.is_ahead_of(account):
+    if run.account.is_ahead_of(account):
         warnings.warn(
-            f"This engine has taken {run.account.steps} steps, which is more than the checkpoint "
+            f"This engine counts {run.account.steps} steps, which is more than the checkpoint "
             "has. They stay in ε, and their noise is not used again.",
             stacklevel=3,
         )
@@ -116,40 +103,32 @@ def load(path: str | os.PathLike[str], run: Run) -> dict[str, Any]:
         scheduler.load_state_dict(entries)
     if run.scaler is not None:
         run.scaler.load_state_dict(saved["scaler"])
-    if run.mechanism is not None and optimizer is not None and saved["private"]:
-        _resume(run, run.mechanism, saved["private"], team, layout.ranks.device, ahead)
     step = sum(account["steps_by_engine"].values())
-    return {"step": step, "epoch": account["epochs"], **saved["extra"]}
+    found = {"step": step, "epoch": account["epochs"], **saved["extra"]}
+    return found, Progress(saved["private"], step, team) if optimizer and saved["private"] else None
 
 
-def _resume(
-    run: Run,
-    mechanism: Mechanism,
-    saved: dict[str, Any],
-    team: Team,
-    device: torch.device,
-    ahead: bool,
-) -> None:
-    epoch, orders = None, saved["orders"]
-    if saved["epoch"] and saved["loader"] == _loader_hash(mechanism):
-        # What an engine that is ahead ran of the epoch's rest is paid for, and its rerun is not.
-        paid = {} if ahead else {"paid_at": saved["epoch"]["paid_at"]}
-        epoch = Epoch(orders[team.index % len(orders)], saved["epoch"]["start"], **paid)
-    elif saved["epoch"]:
-        warnings.warn(
-            "The checkpoint was saved in the middle of an epoch, whose batches this loader cannot "
-            "give. The next loop starts a new epoch, and is charged for it.",
-            stacklevel=4,
+def _try_schedulers(schedulers: Sequence[Any], saved: list[Any], path: object) -> None:
+    """Raise unless each scheduler takes its saved state. Leave them as they are."""
+    given, kinds = [type(s).__name__ for s in schedulers], [kind for kind, _ in saved]
+    if given and given != kinds:
+        raise CheckpointError(
+            f"{path} holds the schedulers {kinds}, got {given}; pass those that were saved, in "
+            "that order"
         )
-    mechanism.resume(saved["schedule"], epoch)
-    if mechanism.loss_scale is not None:
-        mechanism.loss_scale.load(saved["loss_scale"])
-    sealed = saved["generators"]
-    if run.key and not ahead and len(sealed) == team.size and sealed[team.index]:
-        generators.restore(sealed[team.index], run.key, device, mechanism.ledger.epochs.generators)
+    for scheduler, (kind, entries) in zip(schedulers, saved, strict=False):
+        before = copy.deepcopy(_without_functions(scheduler))
+        try:
+            scheduler.load_state_dict(copy.deepcopy(entries))
+        except Exception as error:
+            raise CheckpointError(
+                f"this {kind} does not take the state in {path} ({error!r}); build it as before"
+            ) from error
+        finally:
+            scheduler.load_state_dict(before)
 
 
-def _examine(run: Run) -> tuple[Layout, Team, ModelState, OptimizerState | None]:
+def _examine(run: Run) -> tuple[Team, ModelState, OptimizerState | None]:
     for thing in (*run.schedulers, *filter(None, [run.scaler])):
         if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
             raise TypeError(
@@ -161,11 +140,7 @@ def _examine(run: Run) -> tuple[Layout, Team, ModelState, OptimizerState | None]
     if optimizer is not None:
         check_optimizer(optimizer, layout)
     state = None if optimizer is None else OptimizerState(optimizer, run.module)
-    return layout, Team(layout.ranks), ModelState(run.module), state
-
-
-def _loader_hash(mechanism: Mechanism) -> str:
-    return hashlib.sha256(mechanism.ledger.epochs.signature.encode()).hexdigest()
+    return Team(layout.ranks), ModelState(run.module), state
 
 
 def _without_functions(scheduler: Any) -> dict[str, Any]:

@@ -6,10 +6,11 @@ Note [Checkpoint format]
     state-<16 hex digits>/ the files of `torch.distributed.checkpoint`, and objects.pt
 
 A save writes a new state folder, syncs it, and then renames a new checkpoint.json into place. Only
-after that does it remove the old folder.
+after that does it remove the old folder. Saves and loads of one path take turns, by a lock on it.
 """
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -27,6 +28,20 @@ FORMAT_VERSION = 1
 
 _MANIFEST = "checkpoint.json"
 _STATE = re.compile(r"state-[0-9a-f]{16}")
+
+
+@contextlib.contextmanager
+def locked(path: Path, team: Team, writing: bool) -> Iterator[None]:
+    """Keep other processes' saves away from `path`, and their loads too if `writing`."""
+    with contextlib.ExitStack() as held:
+        if team.index == 0:
+            # What fails here is reported by the save or load, or is a file system without locks.
+            with contextlib.suppress(OSError):
+                if writing:
+                    path.mkdir(parents=True, exist_ok=True)
+                held.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        yield
 
 
 def write(path: Path, team: Team, account: dict[str, Any], fill: Callable[[Path], None]) -> None:
@@ -61,6 +76,8 @@ def verify(path: Path, team: Team) -> tuple[Path, dict[str, Any]]:
 
 def _begin(path: Path) -> str:
     name = f"state-{secrets.token_hex(8)}"
+    if path.is_file():
+        raise CheckpointError(f"{path} is a file, and a checkpoint is a folder; give another path")
     with _saving(path):
         path.mkdir(parents=True, exist_ok=True)
         if not (path / _MANIFEST).exists():

@@ -1,14 +1,19 @@
 """The ranks that save or load one checkpoint. What fails on one of them fails on all."""
 
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from fsdp_dp import torch_compat
 from fsdp_dp.errors import CheckpointError
 from fsdp_dp.parallel.ranks import Ranks
 
 T = TypeVar("T")
+
+_PATIENCE = 60  # seconds
+_ARRIVED = "fsdp_dp ranks that want to save"
 
 
 class Team:
@@ -18,6 +23,23 @@ class Team:
             raise CheckpointError("checkpoints under HSDP need a mesh that spans all ranks")
         self.group = groups[0] if len(groups) == 1 else None  # None is all ranks, or this one alone
         self.index = dist.get_rank(self.group) if groups else 0
+
+    def assemble(self) -> None:
+        """Raise on the first rank if it has come alone, where a collective would hang."""
+        if self.size == 1:
+            return
+        store, deadline = torch_compat.store_of(self.group), time.monotonic() + _PATIENCE
+        if self.index > 0:
+            store.add(_ARRIVED, 1)
+            return
+        while store.add(_ARRIVED, 0) < self.size - 1:
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f"not every rank has called save_checkpoint within {_PATIENCE} s of the first; "
+                    "call it on all ranks, and not under `if rank == 0`"
+                )
+            time.sleep(0.01)
+        store.add(_ARRIVED, 1 - self.size)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Return every rank's result of `work`, or raise the first rank's error on all."""

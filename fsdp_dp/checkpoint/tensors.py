@@ -44,6 +44,11 @@ class ModelState:
                         f"the checkpoint is of another model: {name} is {there} in it, and {here} "
                         "in this one; build the model as it was saved"
                     )
+        if unshared := saved["extra"].keys() ^ self.outline["extra"].keys():
+            raise CheckpointError(
+                f"the checkpoint is of another model: only one of the two has {min(unshared)}; "
+                "build the model as it was saved"
+            )
         return {key: torch.empty_like(tensor) for key, tensor in self.tensors.items()}
 
     def load(self, saved: dict[str, Any], read: Tensors) -> None:

@@ -24,6 +24,7 @@ from fsdp_dp.clipping.inputs import Sketch
 from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.identity import Identity
 from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.precision.dtypes import HALF, widen
 from fsdp_dp.trees import map_tensors, tensors_in
@@ -38,7 +39,7 @@ class Call:
     number: int
     examples: int
     sketch: Sketch
-    identity: object  # equal for calls on the very same tensors
+    identity: Identity  # of its inputs
     uses: list[Use]
     doubts: list[Tensor | bool]  # See Note [Routing].
     recording: Recording

@@ -23,6 +23,7 @@ from fsdp_dp.clipping.styles import Flat
 from fsdp_dp.clipping.sums import ClippedSum
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.identity import Identity
 from fsdp_dp.parallel.accumulator import Intake
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.lockstep import Chain
@@ -46,7 +47,7 @@ class Replayer(Protocol):
 
 
 class Sink(NamedTuple):
-    open_intake: Callable[[int, list[object]], Intake]  # takes a loss's examples and calls
+    open_intake: Callable[[int, list[Identity]], Intake]  # takes a loss's examples and calls
     note_dropped: Callable[[int, int, int], None]  # its examples, those dropped, those overflowed
 
 

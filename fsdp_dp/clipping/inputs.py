@@ -1,14 +1,13 @@
 """Finds the examples in a call of the model."""
 
-import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fsdp_dp import torch_compat
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.identity import identity_of
 from fsdp_dp.trees import children, map_tensors, tensors_in
 
 
@@ -31,7 +30,7 @@ class Inputs:
         lengths = frozenset(size for shape in shapes for size in shape[1:])
         self.sketch = Sketch(max(self._likeliest[0], 1), lengths)
         self.has_numbers = _holds_numbers(arguments)  # such as a list of lengths
-        self.identity = tuple(map(_identity, self.tensors))
+        self.identity = identity_of(self.tensors)
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Tell whether an argument is taken to be the same for all examples."""
@@ -83,14 +82,6 @@ def with_examples(arguments: Any, donors: Tensor | None, exaggerate: bool = Fals
         return copies[id(tensor)]
 
     return map_tensors(replace, arguments)
-
-
-def _identity(tensor: Tensor) -> object:
-    """Return what is equal for the same view of the same unchanged memory, and keeps none alive."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference():
-        return object()
-    view = tensor.storage_offset(), tensor.shape, tensor.stride(), torch_compat.version(tensor)
-    return weakref.ref(tensor.untyped_storage()), view
 
 
 def _holds_numbers(tree: Any) -> bool:

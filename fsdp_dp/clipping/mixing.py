@@ -132,20 +132,22 @@ def _donors(kept: Tensor) -> Tensor | None:
     places = kept.nonzero()[:, 0]
     if not len(places):
         return None
-    return places[(torch.arange(len(kept), device="cpu")[:, None] - places).abs().argmin(1)]
+    midpoints = places[:-1] + places[1:]  # doubled
+    return places[torch.searchsorted(midpoints, 2 * torch.arange(len(kept), device="cpu"))]
 
 
 def _largest_change(reference: list[Tensor], changed: list[Tensor], kept: Tensor) -> float:
     largest = 0.0
     for before, after in zip(reference, changed, strict=True):
-        if before.dim() != after.dim() or len(before) != len(after) or not len(kept):
+        if before.dim() != after.dim() or len(before) != len(after) or not kept.any():
             continue
         common = tuple(map(slice, map(min, before.shape, after.shape)))  # padding may shrink
         before, after = (t[common].reshape(len(kept), -1) for t in (before, after))
-        for example in kept.nonzero()[:, 0].tolist():
-            old, new = (t[example].to(wide(t.dtype)) for t in (before, after))
+        at_once = max(1, 2**20 // max(1, before.shape[1]))
+        for examples in kept.nonzero()[:, 0].to(before.device).split(at_once):
+            old, new = (t[examples].to(wide(t.dtype)) for t in (before, after))
             sound = old.abs() < 1e15  # neither NaN nor a stand-in for minus infinity
-            if not old.isnan().any():
-                change = (new - old)[sound].norm() / old[sound].norm().clamp(min=1e-20)
-                largest = max(largest, float(change.nan_to_num(torch.inf)))
+            moved, size = (t.where(sound, 0).norm(dim=1) for t in (new - old, old))
+            changes = (moved / size.clamp(min=1e-20)).nan_to_num(torch.inf)
+            largest = max(largest, float(changes.where(~old.isnan().any(1), 0).max()))
     return largest

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -78,6 +79,8 @@ def audit(settings: AuditSettings, device: torch.device) -> Finding:
             if len(steps) == settings.steps:
                 break
     sums = torch.stack(steps).numpy()
+    if not np.isfinite(sums).all() or not sums.any():
+        raise JobError("the audit failed: the steps released no finite gradient to examine")
     found = lower_bound(
         sums[:, 0::2],
         sums[:, 1::2],

@@ -30,7 +30,9 @@ def launch(nproc: int | None, arguments: Sequence[str]) -> None:
     logging.disable(logging.ERROR)  # torchrun's own account of a failure fills a screen
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     try:
-        run.run(run.parse_args([*options, "-m", "fsdp_dp", *arguments]))
+        parsed = run.parse_args([*options, "-m", "fsdp_dp"])
+        parsed.training_script_args = list(arguments)  # its parser would take --nproc for its own
+        run.run(parsed)
     except SignalException as stop:
         raise Stopped(stop.sigval) from None
     except ChildFailedError as failed:

@@ -32,7 +32,7 @@ class OutputDir:
     def __init__(self, path: Path, config: Config, data_digest: str) -> None:
         self.path, self.checkpoint = path, path / "checkpoint"
         self.metrics, self.privacy = path / "metrics.jsonl", path / "privacy.json"
-        self._job_file = self.checkpoint / "job.json"
+        self._job_file, self._saved_mark = self.checkpoint / "job.json", self.checkpoint / "saved"
         settings = flattened(config) | {"seed": None if config.seed is None else "set"}
         self._job = {
             "version": FORMAT_VERSION,
@@ -42,7 +42,11 @@ class OutputDir:
 
     @property
     def resumes(self) -> bool:
-        return (self.checkpoint / "checkpoint.json").exists()
+        return self._saved_mark.exists() or (self.checkpoint / "checkpoint.json").exists()
+
+    def note_saved(self) -> None:
+        """From now on, a checkpoint that is missing is damage, and no reason to start anew."""
+        self._saved_mark.touch()
 
     def holds_this_job_finished(self) -> bool:
         return self.privacy.exists() and self._job_file.exists() and not self._changes()

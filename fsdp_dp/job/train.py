@@ -130,6 +130,8 @@ class _Job:
         if self.saved < self.done:
             self.engine.save_checkpoint(self.output.checkpoint, **self._saved_objects())
             self.saved = self.done
+            if dist.get_rank() == 0:
+                self.output.note_saved()
 
     def _wrap(self, module: nn.Module) -> None:
         setting = self.config.precision.setting()
@@ -154,9 +156,8 @@ class _Job:
             "max_physical_batch_size": train.max_physical_batch_size,
         }
         if privacy.noise_multiplier is not None:
-            return self.engine.make_private(noise_multiplier=privacy.noise_multiplier, **arguments)[
-                1:
-            ]
+            arguments["noise_multiplier"] = privacy.noise_multiplier
+            return self.engine.make_private(**arguments)[1:]
         assert privacy.target_epsilon is not None
         return self.engine.make_private_with_epsilon(
             target_epsilon=privacy.target_epsilon,

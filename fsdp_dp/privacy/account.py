@@ -1,5 +1,6 @@
 """What an engine has spent and used up, over all its `make_private` calls and resumes."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from fsdp_dp.errors import CheckpointError
 from fsdp_dp.privacy.budget import Budget
 from fsdp_dp.privacy.history import Gaussian, History
+from fsdp_dp.privacy.matching import Epoch
 
 FORMAT_VERSION = 1  # of `state`
 
@@ -18,7 +20,7 @@ ROUNDED_UNACCEPTED = "rounded sums, not accepted"
 
 
 class Account:
-    """The history and the counters. Loading never takes back a step that this engine ran."""
+    """The history and the counters. Loading never takes back a step."""
 
     def __init__(self, budget: Budget | None = None) -> None:
         self.budget = budget
@@ -30,6 +32,7 @@ class Account:
         self.caveats: set[str] = set()
         self.settings: dict[str, Any] = {}  # of the steps so far; None where they differed
         self._steps_by_engine: Counter[str] = Counter()
+        self._prepaid: Epoch | None = None
 
     @property
     def steps(self) -> int:
@@ -50,6 +53,13 @@ class Account:
             for key, value in settings.items()
         }
 
+    def honour(self, epoch: Epoch, paid_at: float, steps: int) -> None:
+        """Credit an epoch with what was paid for it by `steps`, unless another loop can use it."""
+        if self._prepaid is not None and not self._prepaid.trained_on:
+            self._prepaid.paid_at = math.inf
+        if steps == self.steps and not self._steps_by_engine[self.engine]:
+            self._prepaid, epoch.paid_at = epoch, paid_at
+
     def state(self) -> dict[str, Any]:
         """Return all of it as plain data, which holds neither key nor seed."""
         return {
@@ -63,18 +73,18 @@ class Account:
         }
 
     def is_ahead_of(self, state: Mapping[str, Any]) -> bool:
-        """Tell whether this engine has stepped on from `state`. Raise if it cannot be loaded."""
+        """Tell whether this account has gone on from `state`. Raise if that cannot be loaded."""
         if state["version"] > FORMAT_VERSION:
             raise CheckpointError(
                 f"the saved privacy account has format version {state['version']}; upgrade fsdp_dp"
             )
         ours, theirs = self._steps_by_engine, Counter(state["steps_by_engine"])
-        if not ours[self.engine] or ours <= theirs:
+        if ours <= theirs:
             return False
         if theirs <= ours:
             return True
         raise CheckpointError(
-            "this engine and the saved run have each taken steps that the other has not, and one "
+            "this engine and the saved run each count steps that the other has not, and one "
             "account cannot replace the other; load into a new PrivacyEngine"
         )
 

@@ -1,20 +1,24 @@
 """Reads off the user's loader what one pass over it does, or refuses it."""
 
+import hashlib
 import math
 import warnings
 from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
 )
 
 from fsdp_dp import check
@@ -79,9 +83,22 @@ def read_loader(loader: DataLoader[Any], ranks: Ranks, poisson: bool, rate: floa
         sample_rate=None,
         copies=copies,
         copies_meet=copies_meet,
-        order=order,
+        order=(order, selection(loader.dataset)),
         generators=[g for g in (loader.generator, getattr(sampler, "generator", None)) if g],
     )
+
+
+def selection(dataset: Any) -> str:
+    """Return a hash of the indices by which `Subset`s choose and order the data set's examples."""
+    if isinstance(dataset, ConcatDataset):
+        return repr([selection(part) for part in dataset.datasets])
+    if not isinstance(dataset, Subset):
+        return ""
+    indices: Any = dataset.indices
+    if not isinstance(indices, range):
+        indices = indices.cpu().numpy() if torch.is_tensor(indices) else indices
+        indices = hashlib.sha256(np.asarray(indices, dtype="<i8").tobytes()).hexdigest()
+    return f"{indices} of {selection(dataset.dataset)}"
 
 
 def _sampled(size: int, batch_size: int, drop_last: bool, rate: float | None) -> Epochs:

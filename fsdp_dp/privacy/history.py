@@ -28,7 +28,7 @@ def condensed(history: History) -> tuple[History, bool]:
     kinds: History = sampled
     width = 2.0**-14
     while len(kinds) > _MOST_KINDS:
-        kinds, width = _rounded(sampled, width), 2 * width
+        kinds, width = _rounded(kinds, width), 2 * width
     # Steps with no sampling compose into one, exactly.
     total = sum(n / step.sigma / step.sigma for step, n in history.items() if step.rate == 1)
     whole = {Gaussian(total**-0.5, 1.0): 1} if total else {}

@@ -8,18 +8,25 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from fsdp_dp.identity import identity_of
 from fsdp_dp.privacy.empty_batch import empty_batch
 from fsdp_dp.privacy.keys import Key
-from fsdp_dp.privacy.ledger import Epoch, Ledger, MicroBatch
+from fsdp_dp.privacy.ledger import Ledger
+from fsdp_dp.privacy.matching import Epoch, MicroBatch
 from fsdp_dp.privacy.sampling import Sampler, Share
 
 
 class _Feed:
     """A batch sampler that passes on the indices it is given."""
 
-    indices: Iterator[list[int]]
+    indices: Iterator[list[int]] | None = None
 
     def __iter__(self) -> Iterator[list[int]]:
+        if self.indices is None:
+            raise TypeError(
+                "only the private loader can read its batch_sampler; for smaller batches, pass "
+                "max_physical_batch_size to make_private"
+            )
         return self.indices
 
 
@@ -31,12 +38,7 @@ class PrivateLoader(DataLoader[Any]):
     """
 
     def __init__(
-        self,
-        original: DataLoader[Any],
-        sampler: Sampler,
-        ledger: Ledger,
-        max_size: int | None,
-        worker_key: Key,
+        self, original: DataLoader[Any], sampler: Sampler, ledger: Ledger, worker_key: Key
     ) -> None:
         self._feed, self._worker_seeds = _Feed(), torch.Generator()
         super().__init__(
@@ -55,9 +57,14 @@ class PrivateLoader(DataLoader[Any]):
         # For scripts that call `loader.sampler.set_epoch`. Iteration reads neither.
         vars(self).update(sampler=original.sampler, batch_size=original.batch_size)
         self.original = original
-        self._sampler, self._ledger, self._max_size = sampler, ledger, max_size
+        self._sampler, self._ledger, self._max_size = sampler, ledger, ledger.max_size
         self._worker_key = worker_key
         self._newest: Epoch | None = None
+
+    @property
+    def sample_rate(self) -> float | None:
+        """Each example's chance to be in a draw. Fixed batches have none."""
+        return self._ledger.epochs.sample_rate
 
     def __len__(self) -> int:
         return self._ledger.epochs.batches
@@ -65,9 +72,12 @@ class PrivateLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         epoch = self._ledger.unfinished or Epoch(self._sampler.choose_order())
         self._ledger.unfinished, start = None, epoch.start
-        while start < len(self):
-            start = yield from self._read(epoch, start)
-        epoch.exhausted = True
+        try:
+            while start < len(self):
+                start = yield from self._read(epoch, start)
+            epoch.exhausted = True
+        finally:
+            epoch.closed = True
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(
@@ -92,7 +102,7 @@ class PrivateLoader(DataLoader[Any]):
                     "finish one loop before the next, or set persistent_workers=False"
                 )
             batch = next(loaded) if indices else self._empty_batch()
-            self._ledger.hand_out(micro_batch)
+            self._ledger.matcher.hand_out(micro_batch._replace(identity=identity_of(batch)))
             yield batch
         return len(self)
 

@@ -19,8 +19,9 @@ NOTES = {
     ),
     UNKNOWN_BATCHES: (
         "Some steps did not train on the private loader's next batch. They are charged with no "
-        "amplification, and on the assumption that no batch held an example twice. For a tight ε, "
-        "step once on each batch that the loader yields, empty ones too."
+        "amplification, and on the assumption that no batch held an example twice. If the data "
+        "decided which steps those were, this ε is itself not private. For a tight ε, step once "
+        "on each batch, whole and as the loader yields it, empty ones too."
     ),
     ROUNDED: "Sums were rounded to half precision before the noise, so ε is no true bound.",
 }

@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_dp import CheckpointError
+from fsdp_dp.checkpoint import team
 from tests.support.runs import Run, assert_same
 
 
@@ -81,6 +83,42 @@ def test_other_objects_are_refused(saved):
         with pytest.raises(CheckpointError, match=message):
             run.engine.load_checkpoint(saved, **run.parts() | other)
     assert_same(run.outcome(), Run().outcome())
+
+
+def test_a_scheduler_that_rejects_its_state_changes_nothing(tmp_path):
+    def chain(run, length):
+        parts = [torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 1) for _ in range(length)]
+        return run.parts() | {"schedulers": torch.optim.lr_scheduler.ChainedScheduler(parts)}
+
+    first, second = Run().train_to(1), Run()
+    first.engine.save_checkpoint(tmp_path, **chain(first, 2))
+    with pytest.raises(CheckpointError, match="does not take the state"):
+        second.engine.load_checkpoint(tmp_path, **chain(second, 1))
+    assert_same(second.outcome(), Run().outcome())
+
+
+def save_side_by_side(path):
+    run = Run()  # of one process, on every rank
+    for _ in range(8):
+        dist.barrier()
+        assert run.save(path).load(path).step == 0
+
+
+def test_two_processes_that_save_to_one_path_take_turns(pool, tmp_path):
+    pool.run(2, save_side_by_side, tmp_path)
+
+
+def save_on_the_first_rank(path):
+    run = Run("ddp")
+    if dist.get_rank() == 0:
+        with mock.patch.object(team, "_PATIENCE", 0.1), pytest.raises(CheckpointError) as error:
+            run.save(path)
+        return str(error.value)
+    return None
+
+
+def test_a_save_by_one_rank_is_an_error_and_no_hang(pool, tmp_path):
+    assert "call it on all ranks" in pool.run(2, save_on_the_first_rank, tmp_path)[0]
 
 
 def test_a_kill_at_any_call_leaves_the_old_checkpoint_or_the_new(saved, tmp_path):

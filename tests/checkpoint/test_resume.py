@@ -1,5 +1,6 @@
 """A resumed run is the run that was never interrupted, and its ε is true."""
 
+import itertools
 import pickle
 import warnings
 from pathlib import Path
@@ -12,7 +13,7 @@ from fsdp_dp import CheckpointError, PrivacyEngine
 from tests.support.loops import Loop, rdp
 from tests.support.pool import device
 from tests.support.runs import SEED, Run, assert_same
-from tests.support.training import privatise, weights, wrap
+from tests.support.training import classify, privatise, weights, wrap
 
 
 def uninterrupted(strategy, **options):
@@ -47,6 +48,8 @@ def test_saving_and_resuming_change_nothing(tmp_path, step, options):
     expected = uninterrupted("single", **options)
     assert_same(first_part("single", tmp_path, step, **options), expected)
     assert_same(second_part("single", tmp_path, **options), expected)
+    loaded_first = Run(weights_seed=1, load_first=tmp_path, **options)
+    assert_same(loaded_first.train_to(10).outcome(), expected)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -91,7 +94,7 @@ def noises(loop, steps):
 
 
 @pytest.mark.parametrize("engine", [{}, {"seed": None, "secure_mode": True}])
-@pytest.mark.parametrize("way", ["checkpoint", "before make_private", "state_dict"])
+@pytest.mark.parametrize("way", ["checkpoint", "before make_private", "state_dict", "plain"])
 def test_a_resumed_run_keeps_the_account_and_repeats_no_noise(tmp_path, engine, way):
     first, second = Loop(engine=engine), Loop(engine=engine)
     seen = noises(first, 5)
@@ -103,9 +106,13 @@ def test_a_resumed_run_keeps_the_account_and_repeats_no_noise(tmp_path, engine, 
     else:
         second.engine = PrivacyEngine(**{"seed": 0, "accountant": "rdp"} | engine)
         model = wrap(nn.Linear(2, 1), "single")
-        second.engine.load_checkpoint(tmp_path, module=model)
+        optimizer = torch.optim.SGD(model.parameters())
+        if way == "plain":
+            optimizer.load_state_dict(first.optimizer.state_dict())
+        else:
+            second.engine.load_checkpoint(tmp_path, module=model)
         second.model, second.optimizer, _, second.loader = privatise(
-            model, second.loader, engine=second.engine, noise_multiplier=1
+            model, second.loader, engine=second.engine, optimizer=optimizer, noise_multiplier=1
         )
     assert second.epsilon == first.epsilon
     assert len({*seen, *noises(second, 5)}) == 10
@@ -122,6 +129,63 @@ def test_going_back_to_a_checkpoint_refunds_nothing(tmp_path):
     torch.testing.assert_close(weights(loop.model), saved)
     assert len({*seen, *noises(loop, 3)}) == 8
     assert loop.epsilon == rdp((1, 0.3, 8))
+
+
+def test_a_later_load_takes_back_no_step(tmp_path):
+    first = Run().train_to(2).save(tmp_path / "best").train_to(4).save(tmp_path / "last")
+    second = Run()
+    fresh = second.optimizer.state_dict()
+    second.load(tmp_path / "last").optimizer.load_state_dict(fresh)
+    with pytest.warns(UserWarning, match="They stay in ε"):
+        second.load(tmp_path / "best")
+    assert second.outcome()["epsilon"] == first.outcome()["epsilon"]
+
+
+def save(loop, path):
+    loop.engine.save_checkpoint(path, module=loop.model, optimizer=loop.optimizer)
+
+
+def load(loop, path):
+    loop.engine.load_checkpoint(path, module=loop.model, optimizer=loop.optimizer)
+    return loop
+
+
+@pytest.mark.filterwarnings("ignore:Some steps did not train")
+def test_loading_inside_the_loop_gives_no_free_batches(tmp_path):
+    loop, seen = Loop(poisson_sampling=False), []
+    for _ in range(3):
+        for number, x in enumerate(loop.loader):
+            seen += x[:, 0].tolist()
+            loop.train([x])
+            if number == 0:
+                save(loop, tmp_path)
+                load(loop, tmp_path)
+    assert len(seen) == 3 * len(set(seen))
+    assert loop.epsilon == rdp((1, 1.0, 3))
+
+
+def test_the_rest_of_an_epoch_is_paid_for_once(tmp_path):
+    first = Loop(poisson_sampling=False)
+    save(first.train([next(iter(first.loader))]), tmp_path)
+    second = Loop(poisson_sampling=False)
+    loops = [iter(load(second, tmp_path).loader)]
+    next(loops[0])
+    second.train(load(second, tmp_path).loader)
+    assert second.epsilon == rdp((1, 1.0, 1))
+    assert second.train(loops[0]).epsilon == rdp((1, 1.0, 2))
+
+
+def test_a_skipped_batch_is_no_free_one_after_the_resume(tmp_path):
+    first = Loop(size=48, poisson_sampling=False)
+    save(first.train(itertools.islice(first.loader, 1, 3)), tmp_path)
+    second = load(Loop(size=48, poisson_sampling=False), tmp_path)
+    assert second.train(second.loader).epsilon == rdp((1, 1.0, 2))
+
+
+def test_another_noise_multiplier_is_pointed_out(tmp_path):
+    save(Loop(), tmp_path)
+    with pytest.warns(UserWarning, match="load it before make_private_with_epsilon"):
+        assert load(Loop(noise_multiplier=2), tmp_path).optimizer.noise_multiplier == 2
 
 
 def test_one_account_does_not_replace_another(tmp_path):
@@ -143,11 +207,21 @@ def test_a_batch_that_was_read_ahead_is_trained_on_after_the_resume(tmp_path):
     assert torch.equal(rest[0], ahead)
 
 
-def test_no_save_in_the_middle_of_a_step(tmp_path):
-    loop = Loop(max_physical_batch_size=2)
-    loop.train([next(iter(loop.loader))])
-    with pytest.raises(CheckpointError, match="a step is under way"):
-        loop.engine.save_checkpoint(tmp_path, module=loop.model)
+def test_a_save_in_the_middle_of_a_step_is_of_the_step_before(tmp_path):
+    run = Run(max_physical_batch_size=2).train_to(4)
+    x, y = next(iter(run.loader))
+    classify(run.model, x.to(device()), y.to(device()), run.criterion).backward()
+    run.optimizer.step()
+    assert run.optimizer.accumulating
+    run.save(tmp_path)
+    assert_same(second_part("single", tmp_path), uninterrupted("single"))
+
+
+def test_a_look_at_the_batches_before_a_save_is_kept(tmp_path):
+    run = Run()
+    next(iter(run.loader))
+    expected = run.save(tmp_path).train_to(10).outcome()
+    assert_same(second_part("single", tmp_path), expected)
 
 
 def test_entries_of_ones_own_and_a_missing_scaler(tmp_path):

@@ -262,11 +262,14 @@ def test_a_checkpoint_that_runs_its_own_backward():
 def test_two_calls_that_each_take_half_of_the_batch():
     data = TensorDataset(*batch(8))
     model = wrap(composed(lambda m, x: m.a(x)), "single")
-    model, _, criterion, loader = privatise(model, data, batch_size=8, poisson_sampling=False)
+    model, optimizer, criterion, loader = privatise(
+        model, data, batch_size=8, poisson_sampling=False
+    )
     x, y = next(iter(loader))
     loss = classify(model, x[:4], y[:4], criterion) + classify(model, x[4:], y[4:], criterion)
+    loss.backward()
     with pytest.raises(UnsupportedModelError, match="each hold a part of the batch"):
-        loss.backward()
+        optimizer.step()
 
 
 def test_a_second_backward():

@@ -6,10 +6,13 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch import nn
+from torch.utils.data import DataLoader, random_split
 
+from fsdp_dp import UnsupportedModelError
 from tests.support.loops import Loop, rdp
-from tests.support.training import privatise
+from tests.support.pool import device
+from tests.support.training import privatise, wrap
 
 pytestmark = pytest.mark.filterwarnings("error:Some steps did not train")
 
@@ -77,7 +80,98 @@ def test_skipping_empty_batches_is_pointed_out():
 def test_skipping_fixed_batches_hides_no_epoch():
     loop = Loop(size=48, poisson_sampling=False)
     loop.train(x for _ in range(10) for number, x in enumerate(loop.loader) if number == 0)
-    assert loop.epsilon == rdp((1, 1.0, 10))
+    with pytest.warns(UserWarning, match="no amplification"):
+        assert loop.epsilon == rdp((1, 1.0, 10))
+
+
+@pytest.mark.parametrize("ahead", [iter, one_ahead])
+def test_one_skipped_draw_costs_one_step(ahead):
+    loop = Loop(size=400)
+    loop.train(x for number, x in enumerate(ahead(loop.loader)) if number != 5)
+    with pytest.warns(UserWarning, match="no amplification"):
+        assert loop.epsilon == rdp((1, 0.03, 32), (1, 1.0, 1))
+
+
+def cached(choose):
+    def train(loop):
+        batches = list(loop.loader)
+        loop.train(choose(batches, step) for step in range(8))
+
+    return train
+
+
+def the_first_again_and_again(loop):
+    batches = iter(loop.loader)
+    first = next(batches)
+    loop.train([first]).train(first for _ in batches)
+
+
+def in_pairs(loop):
+    batches = (x.to(device(), copy=True) for x in loop.loader)
+    for pair in zip(batches, batches, strict=True):
+        sum(loop.model(x).sum() for x in pair).backward()
+        loop.optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("train", "true_cost"),
+    [
+        (cached(lambda batches, _: batches[0]), 8),
+        (cached(lambda batches, step: batches[step % 2].clone()), 4),
+        (the_first_again_and_again, 8),
+        (lambda loop: loop.train(x.repeat(16, 1) for x in loop.loader), 256),
+        (in_pairs, 4),
+    ],
+)
+def test_fixed_batches_that_are_used_otherwise_are_not_undercharged(train, true_cost):
+    train(loop := Loop(size=96, poisson_sampling=False))
+    with pytest.warns(UserWarning, match="no amplification"):
+        assert loop.epsilon >= rdp((1, 1.0, true_cost)).expected * (1 - 1e-6)
+
+
+def cut_and_accumulated(loop):
+    for number, x in enumerate(loop.loader):
+        for piece in x.split(5):
+            loop.backward(piece)
+        if number % 2:
+            loop.optimizer.step()
+
+
+def two_calls_on_each_half(loop):
+    for x in loop.loader:
+        for half in x.to(device()).chunk(2):
+            (loop.model(half) - loop.model(half.flip(1))).sum().backward()
+        loop.optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        cut_and_accumulated,
+        two_calls_on_each_half,
+        lambda loop: loop.train(one_ahead(x.clone() for x in loop.loader)),
+        lambda loop: loop.train(x for x in loop.loader if len(x) == 12),
+        lambda loop: loop.train(list(loop.loader) if device().type == "cpu" else loop.loader),
+    ],
+)
+def test_fixed_batches_that_are_each_used_once_cost_an_epoch(train):
+    loop = Loop(size=68, poisson_sampling=False)
+    for _ in range(2):
+        train(loop)
+    assert loop.epsilon == rdp((1, 1.0, 2))
+
+
+@pytest.mark.skipif(device().type != "cpu", reason="the model must get the batches' own memory")
+def test_one_loss_over_two_batches_is_refused():
+    loop = Loop(poisson_sampling=False)
+    with pytest.raises(UnsupportedModelError, match="clipped in pairs"):
+        sum(loop.model(x).sum() for x in itertools.islice(loop.loader, 2)).backward()
+
+
+def test_two_draws_in_one_call_are_refused():
+    loop = Loop()
+    with pytest.raises(RuntimeError, match="two Poisson draws"):
+        loop.train([torch.cat(list(itertools.islice(loop.loader, 2)))])
 
 
 def test_two_draws_in_one_step_are_refused():
@@ -102,13 +196,16 @@ def test_two_backward_passes_over_one_batch_are_refused(poisson, again):
 
 
 def disagree(about):
-    loop = Loop("ddp", sampler=True, poisson_sampling=about != "set_epoch")
+    strategy, micro = ("fsdp", 1) if about == "reading, sharded" else ("ddp", None)
+    loop = Loop(
+        strategy, sampler=True, poisson_sampling=about != "set_epoch", max_physical_batch_size=micro
+    )
     if dist.get_rank() == 1:
         if about == "noise":
             loop.optimizer.noise_multiplier = 2.0
         elif about == "bound":
             loop.optimizer.max_grad_norm = 2.0
-        elif about == "reading":
+        elif about.startswith("reading"):
             next(iter(loop.loader))
         else:
             loop.loader.sampler.set_epoch(1)
@@ -124,11 +221,22 @@ def disagree(about):
         ("noise", "disagree about the noise multiplier"),
         ("bound", "the bound"),
         ("reading", "different draws"),
+        ("reading, sharded", "different draws"),
         ("set_epoch", "different draws"),
     ],
 )
 def test_ranks_that_drift_apart_all_stop(pool, about, message):
     assert all(message in error for error in pool.run(2, disagree, about))
+
+
+def split_by_each_rank():
+    part, _ = random_split(range(40), [30, 10], torch.Generator().manual_seed(dist.get_rank()))
+    with pytest.raises(ValueError, match="disagree about the indices of the data's Subset"):
+        privatise(wrap(nn.Linear(1, 1), "ddp"), DataLoader(part, 4))
+
+
+def test_ranks_that_split_the_data_differently_are_refused(pool):
+    pool.run(2, split_by_each_rank)
 
 
 def test_a_second_step_on_the_same_gradients_is_refused():

@@ -65,10 +65,11 @@ def train_to_the_budget(strategy, decay, **options):
     """Return the ε at which a budget of 9 stops a run, or each ε of a run that has none."""
     budget = options.pop("budget", {"max_epsilon": 9, "delta": 1e-5})
     loop, spent = Loop(strategy, engine=budget, noise_multiplier=2, **options), []
-    for x in loop.forever():
+    batches = loop.forever()
+    while True:
         before = weights(loop.model)
         try:
-            loop.train([x])
+            loop.train([next(batches)])
         except BudgetExhaustedError:
             torch.testing.assert_close(weights(loop.model), before, atol=0, rtol=0)
             assert loop.model.weight.grad is None

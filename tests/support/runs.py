@@ -15,7 +15,15 @@ class Run:
     """An epoch has 4 steps. `weights_seed` stands for what a new process does not know."""
 
     def __init__(
-        self, strategy="single", *, weights_seed=0, dropout=0.0, engine=None, batches="", **options
+        self,
+        strategy="single",
+        *,
+        weights_seed=0,
+        dropout=0.0,
+        engine=None,
+        batches="",
+        load_first=None,
+        **options,
     ):
         torch.manual_seed(0)
         data = TensorDataset(torch.randint(7, (40,)), torch.randint(7, (40,)))
@@ -30,16 +38,19 @@ class Run:
         if batches == "distributed":
             loader = DataLoader(data, 5, sampler=DistributedSampler(data))
         self.engine = PrivacyEngine(**{"accountant": "rdp"} | (engine or {"seed": SEED}))
-        self.model, self.optimizer, self.criterion, self.loader = privatise(
-            model,
-            loader,
-            engine=self.engine,
-            optimizer=torch.optim.AdamW(model.parameters(), 0.05),
-            **{"noise_multiplier": 1.0, "poisson_sampling": not batches} | options,
-        )
+        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), 0.05)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda n: 0.9**n)
         self.scaler = GradScaler(init_scale=4, growth_interval=2)
         self.step = self.epoch = 0
+        if load_first:
+            self.load(load_first)
+        _, self.optimizer, self.criterion, self.loader = privatise(
+            model,
+            loader,
+            engine=self.engine,
+            optimizer=self.optimizer,
+            **{"noise_multiplier": 1.0, "poisson_sampling": not batches} | options,
+        )
 
     def train_to(self, last, after_each=lambda: None):
         while self.step < last:

@@ -1,0 +1,60 @@
+"""Where a private run stands: its place in the epoch, its schedules and its generators."""
+
+import hashlib
+import warnings
+from typing import Any, NamedTuple
+
+from fsdp_dp.checkpoint import generators
+from fsdp_dp.checkpoint.team import Team
+from fsdp_dp.mechanism import Mechanism
+from fsdp_dp.privacy.keys import Key
+from fsdp_dp.privacy.matching import Epoch
+
+
+def note(mechanism: Mechanism, key: Key | None, team: Team) -> tuple[int, dict[str, Any]]:
+    """Return the number of the next draw, and what else a resume needs."""
+    draws, epoch = mechanism.ledger.bookmark()
+    own, device = mechanism.ledger.epochs.generators, mechanism.layout.ranks.device
+    return draws, {
+        "schedule": mechanism.schedule_state(),
+        "loss_scale": mechanism.loss_scale and mechanism.loss_scale.state(),
+        "loader": _loader_hash(mechanism),
+        "epoch": epoch and {"start": epoch.start, "paid_at": epoch.paid_at},
+        "orders": team.each(lambda: epoch and epoch.order),
+        "generators": team.each(lambda: key and generators.seal(key, device, own)),
+    }
+
+
+class Progress(NamedTuple):
+    saved: dict[str, Any]  # by `note`
+    steps: int
+    team: Team
+
+    @property
+    def first_noise_multiplier(self) -> float:
+        return self.saved["schedule"]["noise_multiplier"][0]
+
+    def resume(self, mechanism: Mechanism, key: Key | None) -> None:
+        """Have `mechanism` go on from here."""
+        saved, team, ledger = self.saved, self.team, mechanism.ledger
+        epoch, orders = None, saved["orders"]
+        if saved["epoch"] and saved["loader"] == _loader_hash(mechanism):
+            epoch = Epoch(orders[team.index % len(orders)], saved["epoch"]["start"])
+            ledger.account.honour(epoch, saved["epoch"]["paid_at"], self.steps)
+        elif saved["epoch"]:
+            warnings.warn(
+                "The checkpoint was saved in the middle of an epoch, whose batches this loader "
+                "cannot give. The next loop starts a new epoch, and is charged for it.",
+                stacklevel=3,
+            )
+        mechanism.resume(saved["schedule"], epoch)
+        if mechanism.loss_scale is not None:
+            mechanism.loss_scale.load(saved["loss_scale"])
+        sealed, device = saved["generators"], mechanism.layout.ranks.device
+        repeats = ledger.account.steps == self.steps and len(sealed) == team.size
+        if key and repeats and sealed[team.index]:
+            generators.restore(sealed[team.index], key, device, ledger.epochs.generators)
+
+
+def _loader_hash(mechanism: Mechanism) -> str:
+    return hashlib.sha256(mechanism.ledger.epochs.signature.encode()).hexdigest()
