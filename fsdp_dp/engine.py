@@ -230,6 +230,8 @@ class PrivacyEngine:
         if setting is not setting_of(module) and precision is not None:
             (adopt if layout.sharded else set_up_whole)(module, setting)
             setting = setting_of(module) or setting
+            if optimizer.state:  # which then takes the parameters' new dtype
+                optimizer.load_state_dict(optimizer.state_dict())
         if _rounds(setting, ranks):
             account.caveats.add(ROUNDED)
         if _rounds(setting, ranks, unaccepted=True):

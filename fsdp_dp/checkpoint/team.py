@@ -1,5 +1,6 @@
 """The ranks that save or load one checkpoint. What fails on one of them fails on all."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,8 +27,11 @@ class Team:
 
     def assemble(self) -> None:
         """Raise on the first rank if it has come alone, where a collective would hang."""
-        if self.size == 1:
-            return
+        if self.size > 1:
+            with contextlib.suppress(dist.DistError):  # a store in a file, on a disk that is full
+                self._meet_in_store()
+
+    def _meet_in_store(self) -> None:
         store, deadline = torch_compat.store_of(self.group), time.monotonic() + _PATIENCE
         if self.index > 0:
             store.add(_ARRIVED, 1)

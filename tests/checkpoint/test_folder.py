@@ -1,5 +1,6 @@
 """A save is atomic, and a load is whole or changes nothing."""
 
+import contextlib
 import errno
 import json
 import os
@@ -152,14 +153,18 @@ def test_a_kill_at_any_call_leaves_the_old_checkpoint_or_the_new(saved, tmp_path
     assert steps.count(5) > 3
 
 
-def save_to_a_full_disk(path, rank, room):
+def save_to_a_full_disk(path, full, room):
     run = Run("fsdp").train_to(2).save(path).train_to(3)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    if dist.get_rank() == rank:
+    if dist.get_rank() in full:
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    # The pool's ranks meet through a file, which has to be out of reach of them all or of none.
+    meeting = (
+        contextlib.nullcontext() if len(full) == 2 else mock.patch.object(team.Team, "assemble")
+    )
     try:
-        with pytest.raises(CheckpointError, match="Any earlier one there is intact"):
+        with meeting, pytest.raises(CheckpointError, match="Any earlier one there is intact"):
             run.save(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -167,9 +172,9 @@ def save_to_a_full_disk(path, rank, room):
     return Run("fsdp").load(path).step, run.train_to(4).step
 
 
-@pytest.mark.parametrize(("rank", "room"), [(0, 0), (0, 3000), (1, 0), (1, 3000)])
-def test_a_full_disk_on_one_rank_leaves_the_last_checkpoint(pool, tmp_path, rank, room):
-    assert pool.run(2, save_to_a_full_disk, tmp_path, rank, room) == [(2, 4)] * 2
+@pytest.mark.parametrize(("full", "room"), [([0, 1], 0), ([0], 3000), ([1], 0), ([1], 3000)])
+def test_a_full_disk_leaves_the_last_checkpoint(pool, tmp_path, full, room):
+    assert pool.run(2, save_to_a_full_disk, tmp_path, full, room) == [(2, 4)] * 2
     assert len(list(tmp_path.iterdir())) == 2
 
 

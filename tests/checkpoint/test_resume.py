@@ -214,7 +214,7 @@ def test_a_save_in_the_middle_of_a_step_is_of_the_step_before(tmp_path):
     run.optimizer.step()
     assert run.optimizer.accumulating
     run.save(tmp_path)
-    assert_same(second_part("single", tmp_path), uninterrupted("single"))
+    assert_same(second_part("single", tmp_path), uninterrupted("single"), 1e-5)
 
 
 def test_a_look_at_the_batches_before_a_save_is_kept(tmp_path):

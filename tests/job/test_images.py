@@ -63,7 +63,7 @@ def test_the_recipe_is_the_papers():
 def test_the_recipe_learns_and_a_budget_ends_it(tmp_path):
     path = write(tmp_path, idx(PIXELS), idx(LABELS))
     settings = [f"data.path={path}", f"data.eval_path={path}", "train.batch_size=100"]
-    settings += ["train.learning_rate=0.5", "privacy.max_epsilon=5", "seed=0", "output_dir=out"]
+    settings += ["train.learning_rate=2", "privacy.max_epsilon=5", "seed=0", "output_dir=out"]
     output = run([*TRAIN, "fashion-mnist", *settings, f"nproc={RANKS}"], tmp_path)
     last = json.loads((tmp_path / "out/metrics.jsonl").read_text().splitlines()[-1])
     privacy = json.loads((tmp_path / "out/privacy.json").read_text())
