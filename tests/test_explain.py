@@ -33,7 +33,7 @@ def tables(strategy, **options):
         title, *lines = text.getvalue().splitlines()
         found.append({"": title} | {r[0]: r[1:] for r in (re.split("  +", s) for s in lines)})
         with warnings.catch_warnings(action="ignore"):
-            classify(model, ids, ids[:, 0], criterion).backward()
+            classify(model, ids.clone(), ids[:, 0], criterion).backward()
     return found
 
 

@@ -26,7 +26,7 @@ def test_a_llama_step_sends_the_non_private_volume(pool, policy):
     private = pool.run(2, llama_traffic, contenders.ours, policy)[0]
     assert len(baseline) == 8  # five gathers and three reductions
     assert sorted(private) == sorted(
-        [*baseline, ("allreduce_.default", 36), ("allreduce_.default", 16)]
+        [*baseline, ("allreduce_.default", 36), ("allreduce_.default", 24)]
     )
 
 
@@ -41,7 +41,7 @@ def traffic(strategy, layers, micro_batches=1, **options):
 
     def step():
         for _ in range(micro_batches):
-            classify(model, x, y, criterion).backward()
+            classify(model, x.clone(), y, criterion).backward()
         optimizer.step()
 
     step(), step()
@@ -57,4 +57,4 @@ def test_high_precision_layers_cost_one_collective(pool, layers):
 
 def test_ddp_reduces_once_a_step(pool):
     calls = pool.run(2, traffic, "ddp", 3, micro_batches=3)[0]
-    assert calls == [("allreduce_.default", 4 * 3 * (16 + 72 + 16) + 16)]
+    assert calls == [("allreduce_.default", 4 * 3 * (16 + 72 + 16) + 24)]

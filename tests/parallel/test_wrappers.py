@@ -96,7 +96,7 @@ def refuse_misuse():
         DPDDP(nn.Linear(2, 2 + rank).to(device()))
     with pytest.raises(ValueError, match="ranks disagree about noise_multiplier;"):
         privatise(DPDDP(build()), noise_multiplier=1.0 + rank)
-    with pytest.raises(ValueError, match="ranks disagree about data_size"):
+    with pytest.raises(ValueError, match="ranks disagree about sample_rate, data_size"):
         privatise(DPDDP(build()), TensorDataset(torch.zeros(10 + rank)))
 
 
