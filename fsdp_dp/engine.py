@@ -120,6 +120,8 @@ class PrivacyEngine:
         poisson_sampling: bool = True,
         sample_rate: float | None = None,
         max_physical_batch_size: int | None = None,
+        user_ids: Any = None,
+        max_records_per_user: int | None = None,
         loss_reduction: str = "mean",
         grad_sample_mode: str | None = None,
         noise_generator: torch.Generator | None = None,
@@ -152,6 +154,10 @@ class PrivacyEngine:
                 over the data's length.
             max_physical_batch_size: The most examples that a rank gets at once. Larger draws come
                 as several batches, and `optimizer.step()` updates after the last.
+            user_ids: Each example's owner, an integer or a string. The unit of privacy is then the
+                person: the batch size counts people, and each one's mean gradient is clipped.
+            max_records_per_user: With `user_ids`, the most examples of a person in a draw. They are
+                chosen anew each time.
             loss_reduction: Whether the loss is the "mean" or the "sum" over the batch. The noised
                 sum is divided by the expected global batch size for "mean" only.
             grad_sample_mode: Sets only what is returned, as in Opacus: "ghost" and "ghost_fsdp"
@@ -180,7 +186,13 @@ class PrivacyEngine:
                 "max_physical_batch_size", max_physical_batch_size
             )
         criterion = _criterion_to_return(criterion, grad_sample_mode)
-        layout, data_loader, epochs = _examine(module, data_loader, poisson_sampling, sample_rate)
+        sampling = poisson_sampling, sample_rate, user_ids, max_records_per_user
+        layout, data_loader, epochs = _examine(module, data_loader, *sampling)
+        if epochs.users and (max_physical_batch_size or epochs.users.cap) < epochs.users.cap:
+            raise ValueError(
+                "max_physical_batch_size must be at least max_records_per_user, as a person's "
+                "examples are clipped together"
+            )
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
@@ -214,6 +226,7 @@ class PrivacyEngine:
                 "precision": dataclasses.replace(setting, high_precision_layers=()),
                 "the loader's sampler": epochs.signature,
                 "the indices of the data's Subset": selection(data_loader.dataset),
+                "the people": epochs.users and (epochs.users.digest, epochs.users.cap),
                 "max_physical_batch_size": max_physical_batch_size,
                 "the parameters' shapes": [(s.name, s.parameter.shape) for s in layout.slices],
                 "the trainable parameters": [s.parameter.requires_grad for s in layout.slices],
@@ -287,7 +300,8 @@ class PrivacyEngine:
             raise TypeError(
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
-        layout, _, epoch = _examine(module, data_loader, poisson_sampling, sample_rate)
+        people = arguments.get("user_ids"), arguments.get("max_records_per_user")
+        layout, _, epoch = _examine(module, data_loader, poisson_sampling, sample_rate, *people)
         if isinstance(optimizer := arguments.get("optimizer"), Optimizer):
             adopt_account(optimizer.param_groups, self._account)
         setting = setting_for(module, arguments.get("precision"), layout.sharded)
@@ -495,14 +509,14 @@ def _require_module(module: nn.Module) -> None:
 
 
 def _examine(
-    module: nn.Module, loader: DataLoader[Any], poisson: bool, rate: float | None
+    module: nn.Module, loader: DataLoader[Any], *sampling: Any
 ) -> tuple[Layout, DataLoader[Any], Epochs]:
     _require_module(module)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("the module has no trainable parameter; unfreeze those to be trained")
     layout = Layout(module)
     loader = loader.original if isinstance(loader, PrivateLoader) else loader
-    return layout, loader, read_loader(loader, layout.ranks, poisson, rate)
+    return layout, loader, read_loader(loader, layout.ranks, *sampling)
 
 
 def _criterion_to_return(

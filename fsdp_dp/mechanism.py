@@ -41,7 +41,7 @@ class Mechanism:
         self._first_plan, self._precision, self._noise_key = plan, precision, noise_key
         self._accumulator = Accumulator(layout)
         self.loss_scale, self.dropped = LossScale.of(precision), Dropped()
-        sink = Sink(self._open_intake, self.dropped.note)
+        sink = Sink(self._people, self._open_intake, self.dropped.note)
         self.tape = Tape(model, layout, Backward(layout.ranks, plan, style, self.loss_scale, sink))
         self._clear_gradients()
 
@@ -137,6 +137,10 @@ class Mechanism:
     def _wire(self) -> Wire:
         name, ranks = self._precision.reduce_dtype, self.layout.ranks.size
         return Wire.of(name, self.style.bound, self.plan.batch_size, ranks)
+
+    def _people(self, examples: int, calls: list[Identity]) -> tuple[int, ...]:
+        by_person = self.ledger.epochs.users is not None
+        return self.ledger.matcher.people_in(examples, calls) if by_person else ()
 
     def _open_intake(self, examples: int, calls: list[Identity]) -> Intake:
         self._drop_abandoned_draw()

@@ -21,6 +21,7 @@ from fsdp_dp.clipping.probe import Probe, Schedule, rounds_for
 from fsdp_dp.clipping.routes import strayed
 from fsdp_dp.clipping.styles import Flat
 from fsdp_dp.clipping.sums import ClippedSum
+from fsdp_dp.clipping.units import Units
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.identity import Identity
@@ -47,6 +48,7 @@ class Replayer(Protocol):
 
 
 class Sink(NamedTuple):
+    people: Callable[[int, list[Identity]], Sequence[int]]  # how many examples each has, if known
     open_intake: Callable[[int, list[Identity]], Intake]  # takes a loss's examples and calls
     note_dropped: Callable[[int, int, int], None]  # its examples, those dropped, those overflowed
 
@@ -80,6 +82,9 @@ class Backward:
                 f"the {stale.pop()} gets a gradient but did not run in this forward; keep no "
                 "tensor from one forward for the next"
             )
+        identities = [call.identity for call in calls]
+        people = self._sink.people(examples, identities)
+        units = Units(people, graph.gradients[0].device) if people else None
         tape.capture.sketch = calls[0].sketch
         scale = self._scale(calls, graph)
         with torch.autocast(graph.gradients[0].device.type, enabled=False):
@@ -89,12 +94,11 @@ class Backward:
                 self._warn(names, examples)
                 alone = functools.partial(_alone, tape, calls, graph)
                 general = general_gradients(
-                    graph, names, sweeps, tape.parameters, self._ranks, alone
+                    graph, names, sweeps, tape.parameters, self._ranks, alone, units
                 )
             for call in calls:
                 call.release()
-            clipped = ClippedSum(graph, uses, general, tape.parameters, self._style, scale)
-            identities = [call.identity for call in calls]
+            clipped = ClippedSum(graph, uses, general, tape.parameters, self._style, scale, units)
             open_intake = functools.partial(self._sink.open_intake, examples, identities)
             self.passes = 2 if two_passes else 1
             if self._style.by_group:
@@ -108,7 +112,8 @@ class Backward:
         hopeless = {
             i for c in calls if dropped for m in c.spoilt for i in m.nonzero()[:, 0].tolist()
         }
-        self._sink.note_dropped(examples, len(dropped), len(dropped - hopeless))
+        hopeless = {units.owners[i] for i in hopeless} if units else hopeless
+        self._sink.note_dropped(clipped.count, len(dropped), len(dropped - hopeless))
 
     def share(self, examples: int, dtypes: set[torch.dtype]) -> float | None:
         """Return `Call.share` for a call with this many examples."""

@@ -8,6 +8,7 @@ from fsdp_dp.clipping.gradients import ParameterGradients
 from fsdp_dp.clipping.parameters import Parameters
 from fsdp_dp.clipping.probe import live_rows, mixed
 from fsdp_dp.clipping.rows import Listed, Rows
+from fsdp_dp.clipping.units import Units
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import full_precision_products
 
@@ -15,11 +16,17 @@ from fsdp_dp.precision.dtypes import full_precision_products
 class Collector:
     """Listens to the taps, for the parameters with these `names`."""
 
-    def __init__(self, names: Iterable[str], parameters: Parameters, examples: int) -> None:
+    def __init__(
+        self,
+        names: Iterable[str],
+        parameters: Parameters,
+        examples: int,
+        units: Units | None = None,
+    ) -> None:
         self.gradients: dict[str, ParameterGradients] = {}
         self._names = set(names)
         self._parameters = parameters
-        self._examples = examples
+        self._examples, self._units = examples, units
 
     def __call__(self, use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
         if self.concerns(use, gradient) and (use.rows is not None or not use.defers):
@@ -42,7 +49,9 @@ class Collector:
                     if name not in self.gradients:
                         shape = self._parameters.shapes[name]
                         self.gradients[name] = ParameterGradients(name, shape)
-                    self.gradients[name].add(target, part)
+                    self.gradients[name].add(
+                        target, self._units.join(part) if self._units else part
+                    )
                     self.gradients[name].operations.add(use.operation)
 
     def hand_over(self, names: Container[str]) -> dict[str, ParameterGradients]:

@@ -14,6 +14,7 @@ from fsdp_dp.clipping.graph import Graph
 from fsdp_dp.clipping.parameters import Parameters
 from fsdp_dp.clipping.parts import Formed
 from fsdp_dp.clipping.rows import WHOLE
+from fsdp_dp.clipping.units import Units
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.parallel.ranks import Ranks
 from fsdp_dp.precision.dtypes import full_precision_products, wide
@@ -26,6 +27,7 @@ def general_gradients(
     parameters: Parameters,
     ranks: Ranks,
     alone: Callable[[int], Graph],
+    units: Units | None,
 ) -> dict[str, ParameterGradients]:
     """Return the gradients of the parameters `names`, after this many `sweeps` on every shard.
 
@@ -72,5 +74,6 @@ def general_gradients(
 
     gradients = {name: ParameterGradients(name, parameters.shapes[name]) for name in found}
     for name, gradient in gradients.items():
-        gradient.add(gradient.whole, Formed(found[name]))
+        part = Formed(found[name])
+        gradient.add(gradient.whole, units.join(part) if units else part)
     return gradients

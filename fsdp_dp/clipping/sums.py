@@ -14,6 +14,7 @@ from fsdp_dp.clipping.measured import Measured
 from fsdp_dp.clipping.parameters import Parameters
 from fsdp_dp.clipping.stream import OnDone, Stream
 from fsdp_dp.clipping.styles import Flat, Group
+from fsdp_dp.clipping.units import Units
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.parallel.accumulator import Intake
 
@@ -22,7 +23,7 @@ class ClippedSum:
     """Adds Σ `scale` · gradient over the examples to the accumulator, each clipped by `style`.
 
     One example adds at most 1.001 · `style.bound`, whatever it holds. `general` has the gradients
-    that the general path found.
+    that the general path found. With `units`, each one's mean gradient counts as one example.
     """
 
     def __init__(
@@ -33,9 +34,12 @@ class ClippedSum:
         parameters: Parameters,
         style: Flat,
         scale: float,
+        units: Units | None,
     ) -> None:
         self._graph, self._uses, self._general = graph, uses, general
-        self._parameters, self._style, self._scale = parameters, style, scale
+        self._parameters, self._style, self._units = parameters, style, units
+        self._scale = scale / units.sizes if units else scale
+        self.count = len(units) if units else graph.examples
         self._trainable = parameters.trainable()
         self._groups = style.groups(self._trainable)
         self._device = graph.gradients[0].device
@@ -86,14 +90,14 @@ class ClippedSum:
 
     def _collector(self) -> Collector:
         names = (name for name in self._trainable if name not in self._general)
-        collector = Collector(names, self._parameters, self._graph.examples)
+        collector = Collector(names, self._parameters, self._graph.examples, self._units)
         collector.gradients.update(self._general)
         return collector
 
     def _measure(
         self, groups: Sequence[Sequence[str]], gradients: dict[str, ParameterGradients]
     ) -> Measured:
-        measured = Measured(gradients, groups, self._graph.examples, self._device, self._negligible)
+        measured = Measured(gradients, groups, self.count, self._device, self._negligible)
         self.not_finite |= measured.not_finite
         self.methods.update((name, gradient.method) for name, gradient in gradients.items())
         return measured

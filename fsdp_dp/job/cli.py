@@ -6,13 +6,19 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, JobError, Stopped, sentence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)  # argparse takes no override after an option
+    if rest and (not hasattr(arguments, "overrides") or any(r.startswith("-") for r in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides = [*arguments.overrides, *rest]
     try:
         return arguments.run(arguments, argv) or 0
     except Stopped as stop:
@@ -27,13 +33,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _train(arguments: argparse.Namespace, _: Sequence[str]) -> None:
+def _config(arguments: argparse.Namespace) -> tuple[Any, list[str]]:
+    """Return the config, and the arguments that give it."""
     from fsdp_dp.job.config import load_config
 
-    source, overrides = arguments.config, arguments.overrides
-    if "=" in source and not Path(source).is_file():
-        source, overrides = "quickstart", [source, *overrides]
-    config, name = load_config(source, overrides), Path(source).stem
+    given = [arguments.config, *arguments.overrides]
+    if "=" in given[0] and not Path(given[0]).is_file():
+        given.insert(0, "quickstart")
+    if getattr(arguments, "records", None) is not None:  # the data are not read
+        given.insert(1, "data.path=-")
+    return load_config(given[0], given[1:]), given
+
+
+def _train(arguments: argparse.Namespace, _: Sequence[str]) -> None:
+    config, given = _config(arguments)
+    name = Path(given[0]).stem
     if "LOCAL_RANK" in os.environ:
         if config.checkpoint.every and config.output_dir is None:
             raise JobError("set output_dir, so that a restarted job finds its checkpoint")
@@ -41,13 +55,30 @@ def _train(arguments: argparse.Namespace, _: Sequence[str]) -> None:
         from fsdp_dp.job.train import train
 
         run_on_rank(lambda device: train(config, name, device))
+    from fsdp_dp.job.data.records import Records
     from fsdp_dp.job.launcher import launch
     from fsdp_dp.job.output import OutputDir, choose_folder
-    from fsdp_dp.job.records import load_records
 
-    folder = choose_folder(config, name)
-    OutputDir(folder, config, load_records(config).digest()).check()  # sooner than the ranks can
-    launch(config.nproc, ["train", source, *overrides, f"output_dir={folder}"])
+    folder, records = choose_folder(config, name), Records(config)  # sooner than the ranks can
+    records.require_a_batch(config)
+    OutputDir(folder, config, records.digest).check()
+    del records
+    launch(config.nproc, ["train", *given, f"output_dir={folder}"])
+
+
+def _data(arguments: argparse.Namespace, _: Sequence[str]) -> None:
+    from fsdp_dp.job.data.show import show
+
+    show(_config(arguments)[0], arguments.show)
+
+
+def _plan(arguments: argparse.Namespace, _: Sequence[str]) -> None:
+    if arguments.nodes < 1:
+        raise JobError(f"--nodes must be 1 or more, got {arguments.nodes}")
+    config = _config(arguments)[0]
+    from fsdp_dp.job.plan import print_plan
+
+    print_plan(config, arguments.records, arguments.nodes)
 
 
 def _audit(arguments: argparse.Namespace, argv: Sequence[str]) -> None:
@@ -110,16 +141,22 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     train = command("train", _train, "train a model privately, or resume its training")
-    train.add_argument(
-        "config",
-        metavar="CONFIG",
-        nargs="?",
-        default="quickstart",
-        help="a YAML file, or the name of one that comes with the package (default: quickstart)",
-    )
-    train.add_argument(
-        "overrides", metavar="KEY=VALUE", nargs="*", help="such as train.steps=50 or nproc=4"
-    )
+    data = command("data", _data, "show what a job reads from its data")
+    plan = command("plan", _plan, "show a job's noise, steps, epsilon and memory")
+    for job in (train, data, plan):
+        job.add_argument(
+            "config",
+            metavar="CONFIG",
+            nargs="?",
+            default="quickstart",
+            help="a YAML file, or the name of one in configs/ (default: quickstart)",
+        )
+        job.add_argument(
+            "overrides", metavar="KEY=VALUE", nargs="*", help="such as train.steps=50 or nproc=4"
+        )
+    data.add_argument("--show", type=int, default=3, metavar="N", help="records (default: 3)")
+    plan.add_argument("--records", type=int, metavar="N", help="plan for so many, and read no data")
+    plan.add_argument("--nodes", type=int, default=1, metavar="N", help="of nproc ranks each")
     epsilon = command("epsilon", _epsilon, "recompute a run's epsilon, or calculate one")
     epsilon.add_argument("record", nargs="?", type=Path, help="a privacy.json, or its folder")
     for flag, meaning in _CALCULATOR.items():

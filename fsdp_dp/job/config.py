@@ -10,12 +10,19 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.schema import AuditSettings, Config
-from fsdp_dp.job.text import read_lines
+from fsdp_dp.job.schema import LIST_KEYS, AuditSettings, Config
+from fsdp_dp.job.text import read_small
 
 # An override of either key of a pair replaces the file's choice.
-_RIVALS = (("privacy.target_epsilon", "privacy.noise_multiplier"), ("train.steps", "train.epochs"))
+_RIVALS = (
+    ("privacy.target_epsilon", "privacy.noise_multiplier"),
+    ("train.steps", "train.epochs"),
+    ("data.labels", "data.classes"),
+)
 _SHORT_KEYS = {"precision": "precision.dtype"}
+_MOST_CHARACTERS, _MOST_LEVELS = 100_000, 8
+
+Value = str | list[str] | None
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -57,6 +64,12 @@ def flattened(config: Config) -> dict[str, Any]:
     return {key: operator.attrgetter(key)(config) for key in config_keys()}
 
 
+def resolved(config: Config) -> str:
+    """Return the config with all its defaults, as a file that loads again. It holds no seed."""
+    settings = config.model_dump(exclude={"seed", "output_dir"})
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
 def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
     """Yield every dotted key."""
     for name, field in section.model_fields.items():
@@ -66,17 +79,26 @@ def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator
             yield prefix + name
 
 
-def _parse(path: Path) -> dict[str, str | None]:
+def _parse(path: Path) -> dict[str, Value]:
     """Return the file's values by dotted key, as text: YAML would misread `on` or `007`."""
+    text, depth = read_small(path, _MOST_CHARACTERS), 0
     try:
-        root = yaml.compose("\n".join(read_lines(path)), yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > _MOST_LEVELS:
+                place = f"{path}, line {getattr(event.start_mark, 'line', 0) + 1}"
+                raise JobError(
+                    f"{place}: a config may be nested {_MOST_LEVELS} levels deep at most"
+                )
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
         raise JobError(f"{place}: not valid YAML ({getattr(error, 'problem', error)})") from None
     if not isinstance(root, yaml.MappingNode):
         raise JobError(f"{path} must hold `key: value` lines, as configs/quickstart.yaml does")
-    settings: dict[str, str | None] = {}
+    settings: dict[str, Value] = {}
 
     def read(mapping: yaml.MappingNode, prefix: str) -> None:
         for name, node in mapping.value:
@@ -88,18 +110,26 @@ def _parse(path: Path) -> dict[str, str | None]:
                 read(node, f"{key}.")
             elif not (is_section and node.tag.endswith(":null")):
                 _require_known(key, place)
-                if not isinstance(node, yaml.ScalarNode):
-                    raise JobError(f"{place}{key} takes a single value")
                 if key in settings:
                     raise JobError(f"{place}{key} is set twice; keep one")
-                settings[key] = None if node.tag.endswith(":null") else node.value
+                settings[key] = _value(node, key, place)
 
     read(root, "")
     return settings
 
 
-def _parse_overrides(overrides: Sequence[str]) -> dict[str, str | None]:
-    given = {}
+def _value(node: yaml.Node, key: str, place: str) -> Value:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if key not in LIST_KEYS:
+        raise JobError(f"{place}{key} takes a single value")
+    if not all(isinstance(entry, yaml.ScalarNode) for entry in node.value):
+        raise JobError(f"{place}{key} takes a list of names")
+    return [entry.value for entry in node.value]
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Value]:
+    given: dict[str, Value] = {}
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals:
@@ -119,12 +149,14 @@ def _require_known(key: str, place: str) -> None:
     if inside := [known for known in keys if known.startswith(f"{key}.")]:
         raise JobError(f"{place}{key} is a section; set one of {', '.join(inside)}")
     close = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
+    names = {known.rpartition(".")[2]: known for known in keys}
     close = close or difflib.get_close_matches(key, keys, n=1)
+    close = close or [names[n] for n in difflib.get_close_matches(key.rpartition(".")[2], names, 1)]
     hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(keys)}"
     raise JobError(f"{place}unknown config key {key}; {hint}")
 
 
-def _nest(settings: dict[str, str | None]) -> dict[str, Any]:
+def _nest(settings: dict[str, Value]) -> dict[str, Any]:
     """Return the sections. Null stands for a key's default."""
     nested: dict[str, Any] = {key.split(".")[0]: {} for key in config_keys() if "." in key}
     for key, value in settings.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsdp_dp import check
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.text import read_lines
+from fsdp_dp.job.text import read_small
 from fsdp_dp.privacy import accounting, record
 from fsdp_dp.privacy.history import Gaussian
 
@@ -16,7 +16,7 @@ def recompute(path: Path, delta: float | None, accountant: str | None) -> bool:
     """Print the ε of the steps in a record, and return whether the record claims no less."""
     path = path / "privacy.json" if path.is_dir() else path
     try:
-        stated = json.loads("\n".join(read_lines(path)))
+        stated = json.loads(read_small(path, 2**28))
         if not isinstance(stated, dict):
             raise ValueError("it must hold one JSON object")
         history = record.history_of(stated)

@@ -10,15 +10,23 @@ from typing import Any
 from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, JobError, Stopped
 
 
+def rank_count(nproc: int | None) -> int:
+    return nproc or _gpus() or 2
+
+
+def _gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def launch(nproc: int | None, arguments: Sequence[str]) -> None:
     """Run `fsdp-dp` with these arguments on each rank."""
-    import torch
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    ranks = nproc or gpus or 2
+    gpus, ranks = _gpus(), rank_count(nproc)
     if 0 < gpus < ranks:
         raise JobError(f"nproc is {ranks}, but there are {gpus} GPUs; lower it, or leave it unset")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

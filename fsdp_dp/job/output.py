@@ -3,11 +3,12 @@
 import fcntl
 import itertools
 import json
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
-from fsdp_dp.job.config import flattened
+from fsdp_dp.job.config import flattened, resolved
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import Config
 from fsdp_dp.job.text import write_whole
@@ -24,6 +25,8 @@ _FREE = (
     "data.path",
     "data.eval_path",
     "train.max_physical_batch_size",
+    "train.activation_checkpointing",
+    "train.eval_every",
     "precision.log_loss_scale",
 )
 
@@ -31,6 +34,7 @@ _FREE = (
 class OutputDir:
     def __init__(self, path: Path, config: Config, data_digest: str) -> None:
         self.path, self.checkpoint = path, path / "checkpoint"
+        self.draft, self._config = path / "model.partial", config
         self.metrics, self.privacy = path / "metrics.jsonl", path / "privacy.json"
         self._job_file, self._saved_mark = self.checkpoint / "job.json", self.checkpoint / "saved"
         settings = flattened(config) | {"seed": None if config.seed is None else "set"}
@@ -53,11 +57,15 @@ class OutputDir:
 
     def check(self) -> None:
         """Raise unless this job may start here, or go on here. Change nothing."""
-        foreign_model = (self.path / "model").exists() and not self._job_file.exists()
-        if self.privacy.exists() or foreign_model:
+        if self.privacy.exists():
             raise JobError(
                 f"{self.path} already holds a run; choose another output_dir, or remove it"
             )
+        for name in () if self._job_file.exists() else ("model", "config.yaml", "training.png"):
+            if (self.path / name).exists():
+                raise JobError(
+                    f"the job would replace {self.path / name}; choose another output_dir"
+                )
         if self.resumes and (changes := self._changes()):
             raise JobError(
                 f"cannot resume the run in {self.path}, as {'; '.join(changes)}. Its ε would be "
@@ -74,8 +82,22 @@ class OutputDir:
             if not self.resumes:
                 self.checkpoint.mkdir(exist_ok=True)
                 write_whole(self._job_file, json.dumps(self._job, indent=1) + "\n")
+            write_whole(self.path / "config.yaml", resolved(self._config))
         except OSError as error:
             raise JobError(f"cannot write to output_dir {self.path}: {error.strerror}") from None
+
+    def begin_model(self) -> None:
+        for left in (self.path / "model", self.draft):  # by an attempt that was killed here
+            shutil.rmtree(left, ignore_errors=True)
+        self.draft.mkdir()
+
+    def finish(self, record: dict[str, Any], card: str) -> None:
+        """Put the model in place, and then privacy.json, whose presence marks a finished run."""
+        text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+        write_whole(self.draft / "README.md", card)
+        write_whole(self.draft / self.privacy.name, text)
+        self.draft.rename(self.path / "model")
+        write_whole(self.privacy, text)
 
     def _changes(self) -> list[str]:
         try:

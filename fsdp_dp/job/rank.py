@@ -25,6 +25,7 @@ def run_on_rank(work: Callable[[torch.device], None]) -> NoReturn:
     # The report says the first. The second is about writes in place to logits, and there are none.
     warnings.filterwarnings("ignore", "This ε holds only while the seed")
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft mends it itself
     store, status = None, 0
     try:
         timeout = datetime.timedelta(seconds=float(os.environ.get("FSDP_DP_TIMEOUT", "900")))

@@ -1,27 +1,30 @@
-"""What a run shows and leaves: progress, metrics.jsonl, privacy.json and the model."""
+"""What a run shows as it goes: progress, metrics.jsonl and TensorBoard's log."""
 
 import json
-import shutil
 import sys
+import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from fsdp_dp.job.output import OutputDir
-from fsdp_dp.job.text import write_whole
 
 FORMAT_VERSION = 1  # of each line of metrics.jsonl
+
+_LINES, _SECONDS = 20, 60  # ε takes a moment, so it is shown so often in a run, or after so long
 
 
 class Report:
     """Rank 0's voice. Without a folder, as on the other ranks, it does nothing."""
 
-    def __init__(self, output: OutputDir | None, steps: int) -> None:
-        self._output = output
-        self._steps = steps
+    def __init__(self, output: OutputDir | None, steps: int, epsilon: Callable[[], float]) -> None:
+        self._output, self._steps, self._epsilon = output, steps, epsilon
         self._bar: Any = None
+        self._board: Any = None
+        self._began = self._shown = time.monotonic()
+        self._first = self._records = 0
+        self._spent = 0.0
 
     def say(self, message: str) -> None:
         if self._output is not None:
@@ -39,55 +42,70 @@ class Report:
                     entry = json.loads(line)
                 except ValueError:
                     break
-                final = "eval_loss" in entry and entry["step"] == done  # it is measured again
-                if not line.endswith(b"\n") or entry["step"] > done or final:
+                if not line.endswith(b"\n") or entry["step"] > done:
+                    break
+                if "eval_loss" in entry and entry["step"] == done:  # it is measured again
                     break
                 kept += len(line)
             file.truncate(kept)
-        self.say("Losses and accuracies have no noise: they are not private.")
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            self.say("There is no TensorBoard log, as tensorboard is not installed.")
+        else:
+            self._board = SummaryWriter(str(self._output.path / "tensorboard"), purge_step=done + 1)
+        self._first = done
+        self.say("Losses, accuracies and speeds have no noise: they are not private.")
 
-    def step(self, step: int, loss: float | None, learning_rate: float, **more: float) -> None:
+    def start_clock(self) -> None:
+        self._began = self._shown = time.monotonic()
+
+    def step(self, step: int, loss: float | None, records: int, **more: float) -> None:
         """Log a step. An empty draw has no loss."""
         if self._output is None:
             return
-        self._log(step=step, train_loss=loss, learning_rate=learning_rate, **more)
-        shown = "none" if loss is None else f"{loss:.3f}"
+        now, self._records = time.monotonic(), self._records + records
+        due = step in (self._first + 1, self._steps) or step % max(1, self._steps // _LINES) == 0
+        if due := due or now - self._shown > _SECONDS:
+            self._spent = more["epsilon"] = self._epsilon()
+            self._shown = now
+        self._log(step=step, train_loss=loss, **more)
+        taken = now - self._began
+        left = tqdm.format_interval(taken / (step - self._first) * (self._steps - step))
+        shown = (
+            f"loss {'none' if loss is None else f'{loss:.3f}'}  epsilon {self._spent:.3f}  "
+            f"{self._records / taken:.1f} records/s  {left} left"
+        )
         if sys.stderr.isatty():
-            self._bar = self._bar or tqdm(total=self._steps, initial=step - 1, unit="step")
-            self._bar.set_postfix_str(f"loss {shown}", refresh=False)
+            if self._bar is None:
+                form = "step {n}/{total} |{bar}| {desc}"
+                self._bar = tqdm(total=self._steps, initial=step - 1, bar_format=form)
+            self._bar.set_description_str(shown, refresh=False)
             self._bar.update()
-            if step == self._steps:
-                self._bar.close()
-        elif step in (1, self._steps) or step % max(1, self._steps // 10) == 0:
-            self.say(f"step {step}/{self._steps}  loss {shown}")
+        elif due:
+            self.say(f"step {step}/{self._steps}  {shown}")
 
-    def held_out(self, step: int, loss: float, accuracy: float) -> None:
+    def held_out(self, step: int, loss: float, accuracy: float, last: bool) -> None:
         self._log(step=step, eval_loss=loss, eval_accuracy=accuracy)
-        when = "after" if step else "before"
-        self.say(f"held-out loss {when} training: {loss:.3f}, accuracy {accuracy:.2%}")
+        when = "after training" if last else f"after step {step}" if step else "before training"
+        self.say(f"held-out loss {when}: {loss:.3f}, accuracy {accuracy:.2%}")
 
-    def finish(self, save_model: Callable[[Path], None], privacy: dict[str, Any]) -> None:
-        """Write the model, then privacy.json, whose presence marks a finished run."""
+    def end_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def close(self) -> None:
+        self.end_bar()
+        if self._board is not None:
+            self._board.close()
+
+    def _log(self, step: int, **values: float | None) -> None:
         if self._output is None:
             return
-        model, partial = self._output.path / "model", self._output.path / "model.partial"
-        for left in (model, partial):  # by an attempt of this job that was killed here
-            shutil.rmtree(left, ignore_errors=True)
-        partial.mkdir()
-        save_model(partial)
-        partial.rename(model)
-        write_whole(self._output.privacy, json.dumps(privacy, indent=2, ensure_ascii=False) + "\n")
-        sign = "is approximately" if privacy["epsilon_is_approximate"] else "="
-        self.say(f"epsilon {sign} {privacy['epsilon']:.3f} at delta = {privacy['delta']:g}")
-        for note in privacy["notes"]:
-            self.say(note)
-        self.say(
-            f"Wrote {self._output.path}. The guarantee covers model/ and privacy.json; release "
-            "nothing else from there."
-        )
-
-    def _log(self, **values: Any) -> None:
-        if self._output is not None:
-            with self._output.metrics.open("a") as file:
-                file.write(json.dumps({"version": FORMAT_VERSION, **values, "noised": False}))
-                file.write("\n")
+        with self._output.metrics.open("a") as file:
+            entry = {"version": FORMAT_VERSION, "step": step, **values, "noised": False}
+            file.write(json.dumps(entry) + "\n")
+        for name, value in values.items() if self._board else ():
+            if value is not None:
+                group = "privacy" if name == "epsilon" else "not_private"
+                self._board.add_scalar(f"{group}/{name}", value, step)

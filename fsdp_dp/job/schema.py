@@ -1,11 +1,14 @@
 """The keys of a job's config, with their types and defaults."""
 
+import codecs
 import math
 import warnings
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.plugins import names_function
 from fsdp_dp.precision.setting import Precision
 
 Count = Annotated[int, Field(ge=1)]
@@ -14,6 +17,19 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Text = Annotated[str, Field(min_length=1)]
+
+
+def _listed(value: Any) -> Any:
+    """Read `a, b` and `[a, b]` as a list."""
+    if not isinstance(value, str):
+        return value
+    return [
+        entry.strip().strip("'\"") for entry in value.removeprefix("[").removesuffix("]").split(",")
+    ]
+
+
+Names = Annotated[list[Text], BeforeValidator(_listed)]
+LIST_KEYS = ("data.labels", "lora.targets", "precision.high_precision_layers")
 
 BYTE_TRANSFORMER = "byte-transformer"
 TANH_CNN = "tanh-cnn"
@@ -25,10 +41,15 @@ class _Section(BaseModel):
 
 
 class ModelConfig(_Section):
-    name: Text  # BYTE_TRANSFORMER, TANH_CNN, or a Hugging Face model's name or folder
+    name: Text  # BYTE_TRANSFORMER, TANH_CNN, module:function, or Hugging Face's name or folder
+    tokenizer: Text | None = None  # the default is a pretrained model's own, or else bytes
     width: Count = 64  # these three shape the byte transformer
     layers: Count = 2
     heads: Count = 4
+
+    @property
+    def pretrained(self) -> bool:
+        return self.name not in (BYTE_TRANSFORMER, TANH_CNN) and not names_function(self.name)
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -37,12 +58,58 @@ class ModelConfig(_Section):
         return self
 
 
+class LoraConfig(_Section):
+    rank: Count | None = None  # without it, all weights are trained
+    alpha: Positive | None = None  # the default is twice the rank
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    targets: Names | None = None  # the default is every linear layer but the head
+
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        if self.rank is None and (self.alpha or self.dropout or self.targets):
+            raise ValueError("set rank, or else none of this section's keys")
+        return self
+
+
 class DataConfig(_Section):
-    path: Text  # a text file with one record a line, an IDX file of images, or PYTHON_REFERENCE
+    path: Text  # a file, a folder, module:function or PYTHON_REFERENCE
     eval_path: Text | None = None  # held-out records; without it they are split off `path`
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
     max_length: Annotated[int, Field(ge=2)] = 128  # tokens; the rest of a record is cut off
-    classes: Annotated[int, Field(ge=2)] | None = None  # stated, as the data may not reveal it
+    labels: Names | None = None  # stated, and so public, as the data may not reveal them
+    classes: Annotated[int, Field(ge=2, le=10**6)] | None = None  # for the labels 0, 1 and so on
+    text_column: Text = "text"
+    prompt_column: Text | None = None
+    completion_column: Text | None = None
+    messages_column: Text | None = None
+    label_column: Text = "label"
+    image_column: Text = "image"
+    user_column: Text | None = None  # makes the person the unit of privacy
+    max_records_per_user: Count | None = None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None = None
+    encoding: Text | None = None  # of a file with no byte-order mark; the default is UTF-8
+    quotes: bool = True  # whether quotes enclose a table's fields
+    skip_empty: bool = False  # whether a row with an empty value is skipped, and not refused
+
+    @property
+    def label_names(self) -> list[str]:
+        return self.labels or [str(number) for number in range(self.classes or 0)]
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if self.labels and self.classes:
+            raise ValueError("set labels or classes, not both")
+        if self.labels is not None and not 2 <= len({*map(str.casefold, self.labels)}) == len(
+            self.labels
+        ):
+            raise ValueError("labels must be two or more different names")
+        if (self.user_column is None) != (self.max_records_per_user is None):
+            raise ValueError("to protect people, set both user_column and max_records_per_user")
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            raise ValueError(f"encoding {self.encoding} is not known; try cp1252") from None
+        return self
 
 
 class TrainConfig(_Section):
@@ -56,6 +123,8 @@ class TrainConfig(_Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: NonNegative = 0.0
+    eval_every: Count | None = None  # steps; the first and the last are evaluated in any case
+    activation_checkpointing: bool = False
 
     def total_steps(self, records: int) -> int:
         return self.steps or math.ceil((self.epochs or 0) * records / self.batch_size)
@@ -71,9 +140,10 @@ class TrainConfig(_Section):
 
 class PrivacyConfig(_Section):
     target_epsilon: Positive | None = None
-    noise_multiplier: Positive | None = None
+    noise_multiplier: NonNegative | None = None
     delta: Fraction
     max_grad_norm: Positive
+    clipping: Literal["flat", "per_layer", "automatic", "adaptive"] = "flat"
     accountant: Literal["prv", "rdp", "gdp"] = "prv"
     max_epsilon: Positive | None = None  # a hard budget: training ends before it is passed
 
@@ -89,7 +159,23 @@ class CheckpointConfig(_Section):
 
 
 class ParallelConfig(_Section):
-    strategy: Literal["fsdp", "ddp"] = "fsdp"
+    strategy: Literal["fsdp", "ddp", "hsdp"] = "fsdp"
+    shards: Count | None = None  # of each replica under hsdp; the default is one node's ranks
+    cpu_offload: bool = False
+
+    def shard_count(self, ranks: int, per_node: int) -> int:
+        shards = {"fsdp": ranks, "ddp": 1, "hsdp": self.shards or per_node}[self.strategy]
+        if ranks % shards:
+            raise JobError(f"parallel.shards, {shards}, must divide the {ranks} ranks")
+        return shards
+
+    @model_validator(mode="after")
+    def _check_strategy(self) -> Self:
+        if self.shards is not None and self.strategy != "hsdp":
+            raise ValueError("shards needs strategy: hsdp")
+        if self.cpu_offload and self.strategy == "ddp":
+            raise ValueError("cpu_offload needs strategy: fsdp or hsdp")
+        return self
 
 
 class PrecisionConfig(_Section):
@@ -98,9 +184,7 @@ class PrecisionConfig(_Section):
     dtype: Text | None = None  # the default is bf16
     enabled: bool = True
     fp16_type: Text | None = None
-    high_precision_layers: Text = (
-        "norms"  # name patterns or "norms", with commas between; or "none"
-    )
+    high_precision_layers: Names = ["norms"]  # name patterns, "norms" or "none"
     loss_scaling_factor: Annotated[float | str, Field(union_mode="left_to_right")] | None = None
     initial_loss_scale: float | None = None
     steps_per_increase: int | None = None
@@ -114,10 +198,11 @@ class PrecisionConfig(_Section):
     accept_approximate_epsilon: bool = False
 
     def setting(self) -> dict[str, Any]:
-        layers = [entry.strip() for entry in self.high_precision_layers.split(",")]
         return self.model_dump() | {
             "dtype": self.dtype or self.fp16_type or "bf16",
-            "high_precision_layers": [entry for entry in layers if entry != "none"],
+            "high_precision_layers": [
+                entry for entry in self.high_precision_layers if entry != "none"
+            ],
         }
 
     def checked(self) -> Precision:
@@ -141,8 +226,11 @@ class Config(_Section):
     output_dir: Text | None = None  # the default is a new folder under runs/
     nproc: Count | None = None  # the default is one rank per GPU, or two on the CPU
     seed: Seed | None = None  # without it the key is the system's
-    task: Literal["causal_lm", "image_classification"] = "causal_lm"
+    task: Literal["causal_lm", "seq2seq", "text_classification", "image_classification"] = (
+        "causal_lm"
+    )
     model: ModelConfig
+    lora: LoraConfig = LoraConfig()
     data: DataConfig
     train: TrainConfig
     privacy: PrivacyConfig
@@ -150,13 +238,44 @@ class Config(_Section):
     parallel: ParallelConfig = ParallelConfig()
     precision: PrecisionConfig = PrecisionConfig()
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """The names of the columns that the job reads, by field."""
+        data, fields = self.data, ["text"]
+        if self.task.endswith("classification"):
+            fields = [self.task.partition("_")[0], "label"]
+        elif self.task == "seq2seq" or data.prompt_column or data.completion_column:
+            fields = ["prompt", "completion"]
+        elif data.messages_column:
+            fields = ["messages"]
+        fields += ["user"] * bool(data.user_column)
+        return {key: getattr(data, f"{key}_column") or key for key in fields}
+
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        images = self.task == "image_classification"
-        if images != (self.model.name == TANH_CNN):
-            raise ValueError(f"task image_classification and model.name {TANH_CNN} go together")
-        if images != (self.data.classes is not None):
-            raise ValueError("set data.classes for image_classification, and for no other task")
+        data, name = self.data, self.model.name
+        task = {BYTE_TRANSFORMER: "causal_lm", TANH_CNN: "image_classification"}.get(name)
+        if task and (self.task != task or self.lora.rank or self.model.tokenizer):
+            raise ValueError(f"model.name {name} is for task {task}, with no lora or tokenizer")
+        if self.task.endswith("classification") != bool(data.label_names):
+            raise ValueError(
+                "set data.labels or data.classes for classification, and for no other task. They "
+                "reach the model, so they must be declared, and not read off the private data"
+            )
+        for key in data.model_fields_set:
+            field = key.removesuffix("_column")
+            if (
+                field != key
+                and field not in self.columns
+                and getattr(data, key) not in (None, field)
+            ):
+                raise ValueError(
+                    f"data.{key} is of no use beside {', '.join(self.columns)}; drop it"
+                )
+        if (data.max_records_per_user or 1) > self.train.max_physical_batch_size:
+            raise ValueError(
+                "train.max_physical_batch_size must be at least data.max_records_per_user"
+            )
         return self
 
 

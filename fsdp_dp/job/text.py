@@ -1,10 +1,19 @@
 """Reads the users' text files, configs and data alike, and writes the job's own."""
 
 import codecs
+import contextlib
+import gzip
+import io
 import os
+import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, cast
 
 from fsdp_dp.job.errors import JobError
+
+MOST_CHARACTERS = 1_000_000  # in a line, and in a record
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -13,29 +22,70 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_FAULT = re.compile("[\0\udfff]")
+_MARK_FAULT = "fsdp_dp.mark"  # a decoder reads ahead, so its own error would not tell the line
+codecs.register_error(_MARK_FAULT, lambda error: ("\udfff", error.end))  # type: ignore[attr-defined]
 
 
-def read_lines(path: Path) -> list[str]:
-    """Return the lines of a UTF-8 file, or of one with a byte-order mark. Errors quote no text."""
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that may be gzipped."""
     try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise JobError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-    try:
-        lines = _split(raw.decode(encoding).lstrip("\ufeff").removesuffix("\x1a"))
-    except UnicodeDecodeError as error:
-        line = len(_split(raw[: error.start].decode(encoding, errors="replace")))
-        raise JobError(
-            f"{path}, line {line}: not valid {encoding.upper()}; save the file as UTF-8 text"
-        ) from None
-    for number, text in enumerate(lines, 1):
-        if "\0" in text:
-            raise JobError(
-                f"{path}, line {number}: holds a NUL byte, as binary files and UTF-16 without a "
-                "byte-order mark do; save the file as UTF-8 text"
-            )
-    return lines
+        with path.open("rb") as file:
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                with gzip.open(file) as unpacked:
+                    yield cast(IO[bytes], unpacked)
+            else:
+                yield file
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or "it is cut short or damaged"
+        raise JobError(f"cannot read {path}: {cause}") from None
+
+
+def pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Yield the text line by line, and a long line in parts. Every line ending becomes \\n.
+
+    A byte-order mark outranks `encoding`. Errors quote no text.
+    """
+    with open_bytes(path) as file:
+        start = file.peek(4)  # type: ignore[attr-defined]
+        marked = next((name for mark, name in _MARKS if start.startswith(mark)), None)
+        encoding = marked or ("utf-8" if start.startswith(codecs.BOM_UTF8) else encoding or "utf-8")
+        text, number = io.TextIOWrapper(file, encoding, _MARK_FAULT), 1
+        while piece := text.readline(2 * MOST_CHARACTERS):
+            if fault := _FAULT.search(piece):
+                cause = f"not valid {encoding.upper()}"
+                if fault[0] == "\0":
+                    cause = (
+                        "holds a NUL byte, as binary files and UTF-16 without a byte-order mark do"
+                    )
+                raise JobError(f"{path}, line {number}: {cause}; save the file as UTF-8 text")
+            number += piece.endswith("\n")
+            yield piece.lstrip("\ufeff").removesuffix(
+                "\x1a"
+            )  # files that were joined keep their marks
+
+
+def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Yield the lines with their endings, or raise at one that is too long."""
+    for number, line in enumerate(pieces(path, encoding), 1):
+        if len(line) > MOST_CHARACTERS + 1:
+            raise too_long(f"{path}, line {number}")
+        yield line
+
+
+def too_long(place: str) -> JobError:
+    return JobError(f"{place}: a record may have a million characters at most; shorten it")
+
+
+def read_small(path: Path, most: int) -> str:
+    """Return the whole text, or raise as soon as it has more than `most` characters."""
+    found, size = [], 0
+    for piece in pieces(path):
+        found.append(piece)
+        if (size := size + len(piece)) > most:
+            raise JobError(f"{path} has more than {most:,} characters; is it the right file?")
+    return "".join(found)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -46,8 +96,3 @@ def write_whole(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-
-
-def _split(text: str) -> list[str]:
-    # str.splitlines would also cut a record at a form feed or a Unicode separator.
-    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")

@@ -10,16 +10,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 from torch.utils.data import DataLoader
 
-from fsdp_dp import DPDDP, BudgetExhaustedError, FSDP2Wrapper, PrivacyEngine
+from fsdp_dp import BudgetExhaustedError, PrivacyEngine
+from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError, Stopped
+from fsdp_dp.job.evaluation import evaluate, gathered, survey
+from fsdp_dp.job.model.build import Model
+from fsdp_dp.job.model.card import model_card
+from fsdp_dp.job.model.export import export
+from fsdp_dp.job.model.placement import place
 from fsdp_dp.job.output import OutputDir, choose_folder
 from fsdp_dp.job.rank import StopRequest
-from fsdp_dp.job.records import Records, load_records
 from fsdp_dp.job.report import Report
 from fsdp_dp.job.schema import Config, TrainConfig
 from fsdp_dp.job.tasks import load_task
@@ -28,30 +31,35 @@ from fsdp_dp.job.tasks.task import IGNORED
 
 def train(config: Config, name: str, device: torch.device) -> None:
     """Run the job on this rank, from its checkpoint if it has one."""
-    records, first = load_records(config), dist.get_rank() == 0
-    digest = records.digest()
-    if len(set(_gathered(digest))) > 1:
+    records, first = Records(config), dist.get_rank() == 0
+    records.require_a_batch(config)
+    if len(set(gathered((records.digest, len(records.held_out))))) > 1:
         raise JobError(f"the ranks read different records from {config.data.path}; make it equal")
-    output = OutputDir(Path(_gathered(choose_folder(config, name))[0]), config, digest)
+    output = OutputDir(Path(gathered(choose_folder(config, name))[0]), config, records.digest)
     restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    if _gathered(first and restarted and output.holds_this_job_finished())[0]:
+    if gathered(first and restarted and output.holds_this_job_finished())[0]:
         return  # a rank was killed as the job ended
     if first:
         output.claim()
-    _Job(config, records, output, device).run()
+    job = _Job(config, records, output, device)
+    try:
+        job.run()
+    finally:
+        job.report.close()
 
 
 class _Job:
     def __init__(
         self, config: Config, records: Records, output: OutputDir, device: torch.device
     ) -> None:
-        self.config, self.output, self.device = config, output, device
-        if config.seed is not None:  # rank 0's weights, and each rank's own dropout
-            text = f"torch {config.seed} {dist.get_rank()}"
-            torch.manual_seed(int.from_bytes(hashlib.sha256(text.encode()).digest()[:7]))
-        self.task = load_task(config, records)
-        self.steps = config.train.total_steps(len(records.train))
-        self.report = Report(output if dist.get_rank() == 0 else None, self.steps)
+        self.config, self.records, self.output, self.device = config, records, output, device
+        seed = gathered(torch.seed() if config.seed is None else config.seed)[0]
+        _seed_torch(seed, 0)  # new layers are the same on all ranks
+        self.model = Model(config)
+        if dist.get_rank():  # and dropout is not
+            _seed_torch(seed, dist.get_rank())
+        self.task = load_task(config, self.model.settings)
+        self.steps = config.train.total_steps(records.units)
         privacy = config.privacy
         self.engine = PrivacyEngine(
             accountant=privacy.accountant,
@@ -60,8 +68,13 @@ class _Job:
             max_epsilon=privacy.max_epsilon,
             delta=privacy.max_epsilon and privacy.delta,
         )
-        self._wrap(self.task.module)
-        self.optimizer, self.criterion, self.loader = self._make_private(self.task.module)
+        voice = output if dist.get_rank() == 0 else None
+        self.report = Report(voice, self.steps, lambda: self._record()["epsilon"])
+        self._describe_data()
+        if config.train.activation_checkpointing:
+            self.model.checkpoint_blocks()
+        place(self.model.module.train(), config, device)
+        self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
         self.done = self.saved = 0  # steps
 
@@ -70,45 +83,55 @@ class _Job:
         report.say(
             f"{config.model.name} on {dist.get_world_size()} x {self.device.type}, "
             f"{config.parallel.strategy}, {config.precision.checked().dtype}, "
-            f"noise multiplier {self.optimizer.noise_multiplier:.3f}\n"
-            f"{len(self.task.train)} training records{self.task.remark}, "
-            f"{len(self.task.held_out)} held out"
+            f"noise multiplier {self.optimizer.noise_multiplier:.3f}"
         )
-        if _gathered(self.output.resumes)[0]:
+        if self.model.new_layers:
+            report.say(f"not pretrained, and so new: {', '.join(self.model.new_layers)}")
+        if gathered(self.output.resumes)[0]:
             found = self.engine.load_checkpoint(self.output.checkpoint, **self._saved_objects())
             self.done = self.saved = found["step"]
             report.say(f"resumed after step {self.done}")
         report.begin(self.done)
-        if not self.done:
-            self._evaluate()
         self._train()
+        report.end_bar()
         if config.checkpoint.every:  # a job that is killed from here on trains no second model
             self._save()
-        self._evaluate()
+        self._evaluate(last=True)
         if (dropped := self.optimizer.dropped_fraction) > 0:
             report.say(f"{dropped:.1%} of rank 0's examples were not finite, and added nothing")
-        trained = dict(self.task.module.named_parameters()).keys()
-        state = _gathered_state(self.task.module)
-        if not all(state[name].isfinite().all() for name in state.keys() & trained):
-            raise JobError("the weights are not finite; lower train.learning_rate, or use bf16")
-        record = self.engine.privacy_record(config.privacy.delta)
-        report.finish(lambda folder: self.task.save(state, folder), record)
+        self._finish()
+
+    def _describe_data(self) -> None:
+        for line in self.records.summary(self.config):
+            self.report.say(line)
+        for side, store in (("training", self.records.train), ("held-out", self.records.held_out)):
+            for remark, count in survey(self.task, store, side).items():
+                self.report.say(f"{side} records {remark}: {count}")
 
     def _train(self) -> None:
-        self.task.module.train()
-        every, steps = self.config.checkpoint.every, self._steps(StopRequest())
+        train, every, steps = (
+            self.config.train,
+            self.config.checkpoint.every,
+            self._steps(StopRequest()),
+        )
+        if not self.done:
+            self._evaluate()
+        self.report.start_clock()
         while self.done < self.steps:
-            logged = self.config.precision.log_loss_scale
-            more = {"loss_scale": self.optimizer.loss_scale} if logged else {}
+            if self.done and train.eval_every and self.done % train.eval_every == 0:
+                self._evaluate()
+            logged = {"learning_rate": float(self.schedule.get_last_lr()[0])}
+            if self.config.precision.log_loss_scale:
+                logged["loss_scale"] = self.optimizer.loss_scale
             try:
-                loss, signal = next(steps)
+                loss, records, signal = next(steps)
             except BudgetExhaustedError:
                 if not self.done:
                     raise JobError("privacy.max_epsilon allows no step; raise it") from None
                 self.report.say(f"privacy.max_epsilon allows no step after step {self.done}")
                 return
             self.done += 1
-            self.report.step(self.done, loss, float(self.schedule.get_last_lr()[0]), **more)
+            self.report.step(self.done, loss, records, **logged)
             self.schedule.step()
             if signal or (every and self.done % every == 0):
                 self._save()
@@ -119,9 +142,62 @@ class _Job:
                 )
                 raise Stopped(signal)
 
+    def _steps(self, stop: StopRequest) -> Iterator[tuple[float | None, int, int]]:
+        """Take steps for as long as asked. Yield each one's loss and records, and any signal."""
+        totals = torch.zeros(4, device=self.device)
+        while True:
+            for inputs, targets in self.loader:
+                self.optimizer.zero_grad()
+                logits = self.model.logits({name: t.to(self.device) for name, t in inputs.items()})
+                loss = self.criterion(logits.flatten(0, -2), targets.to(self.device).flatten())
+                del logits
+                loss.backward()
+                self.optimizer.step()
+                totals[0] += loss.detach() * len(targets)
+                totals[1] += len(targets)
+                if not self.optimizer.accumulating:
+                    totals[2:] = torch.tensor([stop.signal == SIGTERM, stop.signal == SIGINT])
+                    dist.all_reduce(totals)
+                    total, count, terminated, interrupted = totals.tolist()
+                    signal = SIGTERM if terminated else SIGINT if interrupted else 0
+                    yield total / count if count else None, int(count), signal
+                    totals.zero_()
+
+    def _evaluate(self, last: bool = False) -> None:
+        at_once = self.config.train.max_physical_batch_size
+        if found := evaluate(self.model, self.task, self.records.held_out, at_once, self.device):
+            self.report.held_out(self.done, *found, last)
+
+    def _record(self) -> dict[str, Any]:
+        return self.engine.privacy_record(self.config.privacy.delta)
+
+    def _finish(self) -> None:
+        first, output, say = dist.get_rank() == 0, self.output, self.report.say
+        if first:
+            output.begin_model()
+        export(self.model, output.draft, self.device, adapters=bool(self.config.lora.rank))
+        if not first:
+            return
+        record = self._record()
+        self.task.save(output.draft)
+        try:
+            from fsdp_dp.job.picture import draw
+        except ImportError:
+            say("There is no picture, as matplotlib is not installed.")
+        else:
+            draw(output.metrics, record, output.path / "training.png")
+        output.finish(record, model_card(self.config, record, self.model.settings is not None))
+        sign = "is approximately" if record["epsilon_is_approximate"] else "="
+        epsilon, delta, unit = record["epsilon"], record["delta"], record["unit"]
+        say(f"epsilon {sign} {epsilon:.3f} at delta = {delta:g}, per {unit}")
+        for note in record["notes"]:
+            say(note)
+        covered = "The guarantee covers model/ and privacy.json; release nothing else from there."
+        say(f"Wrote {output.path}. {covered if epsilon < math.inf else 'It is not private.'}")
+
     def _saved_objects(self) -> dict[str, Any]:
         return {
-            "module": self.task.module,
+            "module": self.model.module,
             "optimizer": self.optimizer,
             "schedulers": self.schedule,
         }
@@ -133,38 +209,25 @@ class _Job:
             if dist.get_rank() == 0:
                 self.output.note_saved()
 
-    def _wrap(self, module: nn.Module) -> None:
-        setting = self.config.precision.setting()
-        try:
-            if self.config.parallel.strategy == "ddp":
-                DPDDP(module.to(self.device), precision=setting)
-            else:
-                FSDP2Wrapper(module, precision=setting)
-        except ValueError as error:
-            raise JobError(str(error)) from None
-
     def _make_private(self, module: nn.Module) -> tuple[Any, ...]:
         train, privacy = self.config.train, self.config.privacy
+        data: Any = self.records.train
         arguments: dict[str, Any] = {
             "module": module,
             "optimizer": _optimizer(module, train),
             "criterion": nn.CrossEntropyLoss(ignore_index=IGNORED),
-            "data_loader": DataLoader(
-                self.task.train, train.batch_size, collate_fn=self.task.collate
-            ),
+            "data_loader": DataLoader(data, train.batch_size, collate_fn=self.task.collate),
             "max_grad_norm": privacy.max_grad_norm,
+            "clipping": privacy.clipping,
             "max_physical_batch_size": train.max_physical_batch_size,
+            "user_ids": self.records.owners or None,
+            "max_records_per_user": self.config.data.max_records_per_user,
         }
         if privacy.noise_multiplier is not None:
             arguments["noise_multiplier"] = privacy.noise_multiplier
             return self.engine.make_private(**arguments)[1:]
-        assert privacy.target_epsilon is not None
-        return self.engine.make_private_with_epsilon(
-            target_epsilon=privacy.target_epsilon,
-            target_delta=privacy.delta,
-            steps=self.steps,
-            **arguments,
-        )[1:]
+        arguments |= {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.delta}
+        return self.engine.make_private_with_epsilon(steps=self.steps, **arguments)[1:]
 
     def _rate_factor(self, done: int) -> float:
         """Rise linearly over the warm-up, then follow the schedule."""
@@ -175,73 +238,15 @@ class _Job:
         factors = {"linear": left, "cosine": math.sin(left * math.pi / 2) ** 2, "constant": 1.0}
         return factors[self.config.train.schedule]
 
-    def _logits(self, inputs: Tensor) -> Tensor:
-        return self.task.logits(inputs.to(self.device))
 
-    def _steps(self, stop: StopRequest) -> Iterator[tuple[float | None, int]]:
-        """Take steps for as long as asked. Yield each one's mean loss, and any rank's signal."""
-        totals = torch.zeros(4, device=self.device)
-        while True:
-            for inputs, targets in self.loader:
-                self.optimizer.zero_grad()
-                loss = self.criterion(
-                    self._logits(inputs).flatten(0, -2), targets.to(self.device).flatten()
-                )
-                loss.backward()
-                self.optimizer.step()
-                totals[0] += loss.detach() * len(inputs)
-                totals[1] += len(inputs)
-                if not self.optimizer.accumulating:
-                    totals[2:] = torch.tensor([stop.signal == SIGTERM, stop.signal == SIGINT])
-                    dist.all_reduce(totals)
-                    total, count, terminated, interrupted = totals.tolist()
-                    signal = SIGTERM if terminated else SIGINT if interrupted else 0
-                    yield total / count if count else None, signal
-                    totals.zero_()
-
-    @torch.no_grad()
-    def _evaluate(self) -> None:
-        """Report the loss per held-out token, with each record counted once."""
-        self.task.module.eval()
-        rank, world = dist.get_rank(), dist.get_world_size()
-        at_once = self.config.train.max_physical_batch_size * world
-        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
-        for first in range(0, len(self.task.held_out), at_once):
-            mine = range(first + rank, min(first + at_once, len(self.task.held_out)), world)
-            inputs, targets = self.task.collate([self.task.held_out[i] for i in mine or [0]])
-            logits = self._logits(inputs)  # a sharded model runs on every rank, needed or not
-            if mine:
-                targets = targets.to(self.device).flatten()
-                totals[0] += F.cross_entropy(
-                    logits.flatten(0, -2).float(), targets, reduction="sum"
-                )
-                totals[1] += (targets != IGNORED).sum()
-                totals[2] += (logits.argmax(-1).flatten() == targets).sum()
-        dist.all_reduce(totals)
-        loss, count, right = totals.tolist()
-        if count:
-            self.report.held_out(self.done, loss / count, right / count)
+def _seed_torch(seed: int, rank: int) -> None:
+    """Seed by a hash, as a new layer's weights would give the seed away."""
+    torch.manual_seed(int.from_bytes(hashlib.sha256(f"torch {seed} {rank}".encode()).digest()[:7]))
 
 
 def _optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     rate, decay = train.learning_rate, train.weight_decay
     if train.optimizer == "sgd":
-        return torch.optim.SGD(module.parameters(), rate, train.momentum, weight_decay=decay)
-    return torch.optim.AdamW(module.parameters(), rate, weight_decay=decay)
-
-
-def _gathered(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def _gathered_state(module: nn.Module) -> dict[str, Tensor]:
-    """Return the whole state on rank 0's CPU, with tied entries still one tensor."""
-    gathered: dict[int, Tensor] = {}
-    state = module.state_dict(keep_vars=True)
-    for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
-        if dist.get_rank() == 0:
-            gathered[id(tensor)] = whole.to("cpu", copy=True)
-    return {name: gathered[id(tensor)] for name, tensor in state.items() if gathered}
+        return torch.optim.SGD(trained, rate, train.momentum, weight_decay=decay)
+    return torch.optim.AdamW(trained, rate, weight_decay=decay)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from fsdp_dp.parallel.blocks import find_blocks, has_forward, self_contained
 from fsdp_dp.parallel.ddp import require_unwrapped
@@ -37,6 +37,7 @@ def FSDP2Wrapper(
     high_precision_layers: Any = None,
     blocks: Selection | None = None,
     mesh: DeviceMesh | None = None,
+    offload_policy: OffloadPolicy | None = None,
     opacus_high_precision_layers: Any = None,
 ) -> M:
     """Shard `model` with FSDP2, in place, starting from rank 0's weights.
@@ -44,7 +45,8 @@ def FSDP2Wrapper(
     Build the optimizer afterwards: sharding replaces the parameter objects.
 
     Args:
-        model: The model, on the CPU or on this rank's device.
+        model: The model, on the CPU or on this rank's device. One on the meta device stays there,
+            for you to call `to_empty` and load each rank's slices.
         mp_policy: The dtypes to compute in. The default is the parameters' own.
         precision: A dtype or its name, in place of `mp_policy`, or a dict of the keys in
             docs/precision.md.
@@ -53,6 +55,7 @@ def FSDP2Wrapper(
         blocks: Types, names or modules that are each gathered and freed as one. The default is
             the entries of the model's outermost `ModuleList`s and `Sequential`s.
         mesh: The ranks to shard over, or (replicas, shards) for HSDP. The default is all ranks.
+        offload_policy: A `CPUOffloadPolicy` keeps the weights and the optimizer on the CPU.
         opacus_high_precision_layers: Opacus' name for `high_precision_layers`.
     """
     require_process_group("FSDP2Wrapper")
@@ -93,12 +96,13 @@ def FSDP2Wrapper(
         compute_in_fp32(layer, output_dtype=policy.param_dtype)
     fp32 = {parameter for layer in apart for parameter in layer.parameters()}
     inner_policy = dataclasses.replace(policy, output_dtype=None)
+    place: dict[str, Any] = {"mesh": mesh, "offload_policy": offload_policy or OffloadPolicy()}
     for block in reversed(chosen):  # children before their parents
         if not fp32.issuperset(block.parameters()):
-            fully_shard(block, mesh=mesh, mp_policy=inner_policy, ignored_params=fp32)
-    fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params=fp32)
+            fully_shard(block, mp_policy=inner_policy, ignored_params=fp32, **place)
+    fully_shard(model, mp_policy=policy, ignored_params=fp32, **place)
     if apart:
-        _Fp32Group(apart).attach(model, mesh)
+        _Fp32Group(apart).attach(model, place)
     model.register_forward_hook(_reshard_after_evaluation)
     return model
 
@@ -182,9 +186,9 @@ class _Fp32Group(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(layers)
 
-    def attach(self, model: nn.Module, mesh: DeviceMesh) -> None:
+    def attach(self, model: nn.Module, place: dict[str, Any]) -> None:
         policy = MixedPrecisionPolicy(param_dtype=torch.float32)
-        fully_shard(self, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        fully_shard(self, mp_policy=policy, reshard_after_forward=False, **place)
         model.register_forward_pre_hook(self._before_model)
         model.register_forward_hook(self._after_model)
         vars(model)[_FP32_GROUP] = self

@@ -32,14 +32,15 @@ class Slice:
         """Return the flat `values` of this slice as a tensor that can be the parameter's `grad`."""
         whole: Tensor = self.parameter
         local = whole.to_local() if isinstance(whole, DTensor) else whole
-        gradient = narrowed(values, local.dtype).view(local.shape).to(local.device)
+        gradient = narrowed(values, local.dtype).view(local.shape)
         if not local.is_contiguous():  # fused optimizers need the parameter's memory format
-            gradient = local.new_empty_strided(local.shape, local.stride()).copy_(gradient)
-        if not isinstance(whole, DTensor):
-            return gradient
-        return DTensor.from_local(
-            gradient, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
-        )
+            gradient = gradient.new_empty_strided(local.shape, local.stride()).copy_(gradient)
+        if isinstance(whole, DTensor):  # which puts it on the mesh's device
+            mesh, shape, stride = whole.device_mesh, whole.shape, whole.stride()
+            gradient = DTensor.from_local(
+                gradient, mesh, whole.placements, shape=shape, stride=stride
+            )
+        return gradient if values.device == local.device else gradient.to(local.device)
 
 
 class Layout:

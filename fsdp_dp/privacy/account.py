@@ -39,8 +39,17 @@ class Account:
         """The number of the next step, and so of its noise."""
         return self._steps_by_engine.total()
 
+    @property
+    def unit(self) -> str:
+        return self.settings.get("unit", "record")
+
     def charge(self, cost: History, settings: Mapping[str, Any]) -> None:
         """Count a step, or raise and change nothing if the budget does not allow it."""
+        if self.steps and settings["unit"] != self.unit:
+            raise RuntimeError(
+                f"this engine's ε is per {self.unit}, and it can hold only one unit of privacy; "
+                "give user_ids to every make_private call or to none"
+            )
         if self.budget is not None:
             self.budget.admit(self.history, cost)
         self.history.update(cost)

@@ -23,12 +23,14 @@ from torch.utils.data import (
 
 from fsdp_dp import check
 from fsdp_dp.parallel.ranks import Ranks
+from fsdp_dp.privacy.users import Users, refuse_sorting
 
 
 @dataclass(frozen=True, kw_only=True)
 class Epochs:
     """What one pass over the user's loader does, as far as privacy is concerned."""
 
+    users: Users | None = None  # if they are the unit, which the sizes below then count
     data_size: int
     batch_size: float  # over all ranks
     batches: int
@@ -50,7 +52,14 @@ class Epochs:
         return self.copies**2 if self.copies_meet else self.copies
 
 
-def read_loader(loader: DataLoader[Any], ranks: Ranks, poisson: bool, rate: float | None) -> Epochs:
+def read_loader(
+    loader: DataLoader[Any],
+    ranks: Ranks,
+    poisson: bool,
+    rate: float | None,
+    ids: Any,
+    cap: int | None,
+) -> Epochs:
     """Describe the user's loader, or raise if its batches cannot be accounted for."""
     sampler = _checked_sampler(loader)
     batcher = cast(BatchSampler, loader.batch_sampler)
@@ -60,8 +69,15 @@ def read_loader(loader: DataLoader[Any], ranks: Ranks, poisson: bool, rate: floa
         batch_size *= ranks.size
     if size == 0 or (not poisson and len(batcher) == 0):
         raise ValueError(f"data_loader yields no batch from its {size} examples")
+    if (ids is None) != (cap is None):
+        raise ValueError("to protect people, give both user_ids and max_records_per_user")
+    users = None if cap is None else Users(ids, cap, size)
+    if users is not None:
+        refuse_sorting(loader.collate_fn, loader.dataset)
     if check.flag("poisson_sampling", poisson):
-        return _sampled(size, batch_size, batcher.drop_last, rate)
+        return _sampled(len(users) if users else size, batch_size, batcher.drop_last, rate, users)
+    if users is not None:
+        raise ValueError("user_ids needs Poisson sampling; drop poisson_sampling=False")
     if rate is not None:
         raise ValueError("sample_rate is for Poisson sampling; drop it, or poisson_sampling=False")
     copies, copies_meet = ranks.size, True
@@ -101,19 +117,23 @@ def selection(dataset: Any) -> str:
     return f"{indices} of {selection(dataset.dataset)}"
 
 
-def _sampled(size: int, batch_size: int, drop_last: bool, rate: float | None) -> Epochs:
+def _sampled(
+    size: int, batch_size: float, drop_last: bool, rate: float | None, users: Users | None
+) -> Epochs:
     if rate is not None:
         rate = check.rate("sample_rate", rate)
-        batches = math.ceil((1 - 1e-12) / rate)
-        return Epochs(data_size=size, batch_size=rate * size, batches=batches, sample_rate=rate)
-    if batch_size > size:
+        batch_size, batches = rate * size, math.ceil((1 - 1e-12) / rate)
+    elif batch_size > size:
         raise ValueError(
-            f"the batch size over all ranks, {batch_size}, exceeds the {size} examples of the "
-            "data set, so it gives no sampling rate; lower batch_size"
+            f"the batch size over all ranks, {batch_size}, exceeds the {size} "
+            f"{'people' if users else 'examples'} of the data set, so it gives no sampling rate; "
+            "lower batch_size"
         )
-    batches = size // batch_size + (size % batch_size > 0 and not drop_last)
+    else:
+        rate = batch_size / size
+        batches = int(size // batch_size) + (size % batch_size > 0 and not drop_last)
     return Epochs(
-        data_size=size, batch_size=batch_size, batches=batches, sample_rate=batch_size / size
+        users=users, data_size=size, batch_size=batch_size, batches=batches, sample_rate=rate
     )
 
 

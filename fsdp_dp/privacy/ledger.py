@@ -85,7 +85,9 @@ class Ledger:
             unpaid = {b.epoch for b in (*used, *self.matcher.waiting) if sigma < b.epoch.paid_at}
             sampler, cost = "fixed", self._cost_of_fixed_batches(used, unpaid, sigma)
         settings = {"sample_rate": rate, "noise_multiplier": sigma, "max_grad_norm": bound}
-        self.account.charge(cost, {"sampler": sampler, **settings})
+        users = self.epochs.users
+        unit = {"unit": "user" if users else "record", "max_records_per_user": users and users.cap}
+        self.account.charge(cost, {"sampler": sampler, **settings, **unit})
         for epoch in unpaid:
             epoch.paid_at = sigma
         if total.unknown:

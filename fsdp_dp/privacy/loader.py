@@ -57,7 +57,8 @@ class PrivateLoader(DataLoader[Any]):
         # For scripts that call `loader.sampler.set_epoch`. Iteration reads neither.
         vars(self).update(sampler=original.sampler, batch_size=original.batch_size)
         self.original = original
-        self._sampler, self._ledger, self._max_size = sampler, ledger, ledger.max_size
+        self._sampler, self._ledger, users = sampler, ledger, ledger.epochs.users
+        self._max_size = ledger.max_size and ledger.max_size // (users.cap if users else 1)  # units
         self._worker_key = worker_key
         self._newest: Epoch | None = None
 
@@ -112,8 +113,10 @@ class PrivateLoader(DataLoader[Any]):
         for draw, (share, largest, number) in enumerate(shares, start):
             parts = max(1, math.ceil(largest / self._max_size)) if self._max_size else 1
             for part in range(parts):
-                indices = share[len(share) * part // parts : len(share) * (part + 1) // parts]
-                yield MicroBatch(epoch, draw, number, part, parts, len(indices)), indices
+                units = share[len(share) * part // parts : len(share) * (part + 1) // parts]
+                indices = [index for unit in units for index in unit]
+                people = tuple(map(len, units)) if self._ledger.epochs.users else ()
+                yield MicroBatch(epoch, draw, number, part, parts, len(indices), people), indices
 
     def _empty_batch(self) -> Any:
         example = self.dataset[0]

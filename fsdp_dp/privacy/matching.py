@@ -42,6 +42,7 @@ class MicroBatch(NamedTuple):
     part: int
     parts: int
     size: int
+    people: tuple[int, ...]  # how many of the examples each has, in order, if they are the unit
     identity: Identity = Identity((), ())
 
 
@@ -96,6 +97,18 @@ class Matcher:
         )
         self._begin_step()
         return True
+
+    def people_in(self, examples: int, calls: list[Identity]) -> tuple[int, ...]:
+        """Return the `people` of the batch that the coming pass is over, or raise if in doubt."""
+        place = len(self._passes)
+        if place < len(self.waiting) and (batch := self.waiting[place]).size == examples:
+            newest = place == len(self.waiting) - 1
+            if newest or place in map(self._source, calls):
+                return batch.people
+        raise RuntimeError(
+            f"the engine cannot tell whose the model's {examples} examples are; with user_ids, "
+            "train on every batch, whole and in order, before you read the next"
+        )
 
     def note_pass(self, examples: int, calls: list[Identity]) -> None:
         """Note a backward pass over this many examples, which were all in each of the calls."""

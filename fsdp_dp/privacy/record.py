@@ -37,7 +37,7 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
         "epsilon": epsilon.value,
         "delta": delta,
         "epsilon_is_approximate": accountant == "gdp" or ROUNDED in account.caveats,
-        "unit": "record",
+        "unit": account.unit,
         "adjacency": "add-or-remove" if sampler == "poisson" else "zero-out",
         "sampler": sampler,
         **{key: settings.get(key) for key in ("sample_rate", "noise_multiplier", "max_grad_norm")},
@@ -47,6 +47,8 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
         "versions": {name: _version(name) for name in ("fsdp-dp", "torch")},
         "notes": [*notes, *filter(None, [epsilon.remark])],
     }
+    if account.unit == "user":
+        record["max_records_per_user"] = settings["max_records_per_user"]
     if record["sample_rate"] is None or record["noise_multiplier"] is None:
         record["history"] = [
             {"noise_multiplier": sigma, "sample_rate": rate, "steps": count}

@@ -19,8 +19,8 @@ from fsdp_dp.privacy.keys import Key
 class Share(NamedTuple):
     """This rank's part of one step's batch."""
 
-    indices: list[int]
-    largest: int  # the most that any rank has
+    units: list[list[int]]  # the examples of each person, or else each example alone
+    largest: int  # the most units that any rank has
     number: int  # names the batch, with its place in the epoch; the same on every rank
 
 
@@ -57,8 +57,9 @@ class PoissonSampler:
     def _share(self, number: int) -> Share:
         assert self._epochs.sample_rate is not None
         drawn = draw(self._key, number, self._epochs.data_size, self._epochs.sample_rate)
-        mine = drawn[self._ranks.index :: self._ranks.size]
-        return Share(mine.tolist(), math.ceil(len(drawn) / self._ranks.size), number)
+        mine, users = drawn[self._ranks.index :: self._ranks.size].tolist(), self._epochs.users
+        units = [users.records_of(i, self._key, number) if users else [i] for i in mine]
+        return Share(units, math.ceil(len(drawn) / self._ranks.size), number)
 
 
 class FixedSampler:
@@ -83,7 +84,10 @@ class FixedSampler:
         elif isinstance(indices, DistributedSampler):
             indices.set_epoch(number := order)
         batches = BatchSampler(indices, self._batcher.batch_size, self._batcher.drop_last)
-        return (Share(b, len(b), number) for b in itertools.islice(batches, start, None))
+        return (
+            Share([[i] for i in batch], len(batch), number)
+            for batch in itertools.islice(batches, start, None)
+        )
 
     def claim(self, number: int) -> bool:
         return True

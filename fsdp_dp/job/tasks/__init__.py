@@ -1,13 +1,21 @@
-"""What a job can learn. A task joins a model to the records, and says how it is scored."""
+"""What a job can learn. A task turns records into a model's inputs and targets."""
 
-from fsdp_dp.job.records import Records
+from collections.abc import Callable
+from typing import Any
+
 from fsdp_dp.job.schema import Config
-from fsdp_dp.job.tasks.causal import CausalLanguageModelling
 from fsdp_dp.job.tasks.images import ImageClassification
 from fsdp_dp.job.tasks.task import Task
+from fsdp_dp.job.tasks.texts import CausalModelling, SequenceToSequence, TextClassification
+
+_TASKS: dict[str, Callable[[Config, Any], Task]] = {
+    "causal_lm": CausalModelling,
+    "seq2seq": SequenceToSequence,
+    "text_classification": TextClassification,
+    "image_classification": ImageClassification,
+}
 
 
-def load_task(config: Config, records: Records) -> Task:
-    if config.task == "image_classification":
-        return ImageClassification(config, records)
-    return CausalLanguageModelling(config, records)
+def load_task(config: Config, settings: Any) -> Task:
+    """`settings` are transformers' for the model, if it has any."""
+    return _TASKS[config.task](config, settings)

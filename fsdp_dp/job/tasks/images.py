@@ -1,52 +1,58 @@
 """Image classification."""
 
+import io
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
+from fsdp_dp.job.data.fields import Record
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.records import Records
+from fsdp_dp.job.model.build import loading
+from fsdp_dp.job.plugins import optional
 from fsdp_dp.job.schema import TANH_CNN, Config
-from fsdp_dp.job.tasks.task import Batch, save_builtin
-
-
-def tanh_cnn(classes: int) -> nn.Module:
-    """Return the network for 28 × 28 grey images of Tramèr and Boneh (2021)."""
-    return nn.Sequential(
-        nn.Conv2d(1, 16, 8, stride=2, padding=2),
-        nn.Tanh(),
-        nn.MaxPool2d(2, stride=1),
-        nn.Conv2d(16, 32, 4, stride=2),
-        nn.Tanh(),
-        nn.MaxPool2d(2, stride=1),
-        nn.Flatten(),
-        nn.Linear(512, 32),
-        nn.Tanh(),
-        nn.Linear(32, classes),
-    )
+from fsdp_dp.job.tasks.task import Batch
 
 
 class ImageClassification:
-    remark = ""
+    """A pretrained model gets its own processor's pixels, and any other gets them from 0 to 1.
 
-    def __init__(self, config: Config, records: Records) -> None:
-        assert config.data.classes is not None
-        self._classes = config.data.classes
-        self.train, self.held_out = records.train, records.held_out
-        for side in filter(len, (self.train, self.held_out)):
-            if (shape := side[0].pixels.shape) != (28, 28):
-                raise JobError(f"{TANH_CNN} takes images of 28 × 28, got {shape[0]} × {shape[1]}")
-        self.module = tanh_cnn(self._classes)
+    Floats are passed on as they are.
+    """
 
-    def collate(self, rows: list[Any]) -> Batch:
-        pixels, labels = zip(*rows, strict=True)
-        return torch.from_numpy(np.stack(pixels))[:, None] / 255, torch.tensor(labels)
+    def __init__(self, config: Config, settings: Any) -> None:
+        self._grey, self._processor = config.model.name == TANH_CNN, None
+        self._shape: tuple[int, ...] | None = (1, 28, 28) if self._grey else None
+        if config.model.pretrained:
+            with loading("model.name", config.model.name):
+                kinds = optional("transformers.models.auto.image_processing_auto", "this model")
+                self._processor = kinds.AutoImageProcessor.from_pretrained(config.model.name)
 
-    def logits(self, inputs: Tensor) -> Tensor:
-        return self.module(inputs)
+    def collate(self, records: list[Record]) -> Batch:
+        pixels = torch.from_numpy(np.stack([self._pixels(record["image"]) for record in records]))
+        return {"pixel_values": pixels}, torch.tensor([record["label"] for record in records])
 
-    def save(self, state: dict[str, Tensor], folder: Path) -> None:
-        save_builtin(state, {"name": TANH_CNN, "classes": self._classes}, folder)
+    def remarks(self, records: list[Record]) -> Counter[str]:
+        for record in records if self._processor is None else ():
+            shape = self._pixels(record["image"]).shape
+            self._shape = self._shape or shape
+            if shape != self._shape:
+                raise JobError(f"its image has the shape {shape}; resize it to {self._shape}")
+        return Counter()
+
+    def save(self, folder: Path) -> None:
+        if self._processor is not None:
+            self._processor.save_pretrained(folder)
+
+    def _pixels(self, image: np.ndarray | bytes) -> np.ndarray:
+        if isinstance(image, bytes):
+            opened = optional("PIL.Image", "reading images").open(io.BytesIO(image))
+            image = np.asarray(opened.convert("L" if self._grey else "RGB"))
+        if image.dtype != np.uint8:
+            return image.astype(np.float32)
+        if self._processor is None:
+            return np.atleast_3d(image).transpose(2, 0, 1) / np.float32(255)
+        picture = optional("PIL.Image", "reading images").fromarray(image).convert("RGB")
+        return self._processor(picture, return_tensors="pt")["pixel_values"][0].numpy()

@@ -1,4 +1,4 @@
-"""A small causal language model over bytes, which needs no download and no tokenizer."""
+"""Two small models that need no download."""
 
 import torch
 import torch.nn.functional as F
@@ -43,3 +43,19 @@ class ByteTransformer(nn.Module):
         for block in self.blocks:
             hidden = block(hidden)
         return self.head(self.norm(hidden))
+
+
+def tanh_cnn(classes: int) -> nn.Module:
+    """Return the network for 28 × 28 grey images of Tramèr and Boneh (2021)."""
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 8, stride=2, padding=2),
+        nn.Tanh(),
+        nn.MaxPool2d(2, stride=1),
+        nn.Conv2d(16, 32, 4, stride=2),
+        nn.Tanh(),
+        nn.MaxPool2d(2, stride=1),
+        nn.Flatten(),
+        nn.Linear(512, 32),
+        nn.Tanh(),
+        nn.Linear(32, classes),
+    )

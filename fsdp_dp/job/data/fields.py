@@ -1,0 +1,115 @@
+"""Checks each value of a row, and gives it the one form that the tasks know."""
+
+import io
+import json
+import numbers
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fsdp_dp.job.data.reading import Reading, Row, kind
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.plugins import optional
+from fsdp_dp.job.text import MOST_CHARACTERS, too_long
+
+Record = dict[str, Any]  # by field
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Fields:
+    def __init__(self, reading: Reading) -> None:
+        self._reading, labels = reading, reading.config.label_names
+        self._labels = {label.casefold(): number for number, label in enumerate(labels)}
+        # A number is a label's place only where no label is itself a number.
+        named = not any(re.fullmatch(r"-?\d+", label) for label in labels)
+        self._places = {str(number): number for number in range(len(labels)) if named}
+
+    def record(self, row: Row) -> Record | None:
+        """Return the row as a record, or None if it has an empty value and may be skipped."""
+        record: Record = {}
+        reading = self._reading
+        for key, value in row.values.items():
+            place = f"{row.place}: {reading.columns[key]}"
+            if value is None or (isinstance(value, str) and not value.strip()):
+                if not reading.config.skip_empty:
+                    raise JobError(f"{place} is empty; fill it in, or set data.skip_empty=true")
+                reading.notes["rows with an empty value skipped"] += 1
+                return None
+            checks = {"label": self._label, "user": _name, "messages": _messages, "image": _image}
+            record[key] = checks.get(key, _text)(value, place)
+        if "text" in record:
+            record["text"] = record["text"].strip()
+        return record
+
+    def _label(self, value: Any, place: str) -> int:
+        name = _name(value, place).casefold()
+        if name in self._labels:
+            return self._labels[name]
+        if name not in self._places:
+            key = "data.labels" if self._reading.config.labels else "the numbers below data.classes"
+            raise JobError(f"{place} is not one of {key}; declare every label, which is public")
+        self._reading.notes["labels read as places in data.labels, from 0"] += 1
+        return self._places[name]
+
+
+def _text(value: Any, place: str) -> str:
+    if not isinstance(value, str):
+        raise JobError(f"{place} must be text, got {kind(value)}; save it as a string")
+    if len(value) > MOST_CHARACTERS:
+        raise too_long(place)
+    if _SURROGATE.search(value):
+        raise JobError(f"{place} holds half of a surrogate pair; repair or remove it")
+    return value.replace("\r\n", "\n")
+
+
+def _name(value: Any, place: str) -> str:
+    """Return a label or a person's id as text, so that 7 and "7" are one."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, numbers.Integral):
+        return str(value).lower()
+    if not isinstance(value, str):
+        raise JobError(f"{place} must be text or a whole number, got a {type(value).__name__}")
+    return _text(value, place).strip()
+
+
+def _messages(value: Any, place: str) -> list[dict[str, str]]:
+    if isinstance(value, str):  # a table's cell
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise JobError(f"{place} is not valid JSON") from None
+    if not isinstance(value, list) or not all(isinstance(entry, Mapping) for entry in value):
+        raise JobError(f"{place} must be a list of objects with role and content")
+    messages = [
+        {key: _text(entry.get(key), f"{place}, {key} {number}") for key in ("role", "content")}
+        for number, entry in enumerate(value, 1)
+    ]
+    if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
+        raise too_long(place)
+    if not any(message["role"] == "assistant" for message in messages[1:]):
+        raise JobError(f"{place} has no answer: no message after the first has the role assistant")
+    return messages
+
+
+def _image(value: Any, place: str) -> np.ndarray | bytes:
+    """Return a file's content, pixels (height, width[, colour]), or floats for the model."""
+    if isinstance(value, Mapping):  # as Hugging Face stores one
+        value = value.get("bytes") or value.get("path")
+    if not isinstance(value, str | Path | bytes):
+        array = np.asarray(value)
+        if array.dtype.kind != "f" and not (array.dtype == np.uint8 and array.ndim in (2, 3)):
+            raise JobError(f"{place} must be a file's path, an image or floats, got {kind(value)}")
+        return array
+    pillow = optional("PIL.Image", "reading images")
+    try:
+        content = value if isinstance(value, bytes) else Path(value).read_bytes()
+        pillow.open(io.BytesIO(content)).load()
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or "it is damaged, too large or no image"
+        raise JobError(f"{place} cannot be read: {cause}") from None
+    return content

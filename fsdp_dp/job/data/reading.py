@@ -1,0 +1,74 @@
+"""What all readers share: the columns that are wanted, and the account of what was skipped."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.schema import DataConfig
+
+
+class Row(NamedTuple):
+    place: str  # the file, and the line or row
+    values: dict[str, Any]  # by field
+
+
+Rows = Iterator[Row]
+
+
+@dataclass
+class Reading:
+    """One pass over a source."""
+
+    config: DataConfig
+    columns: Mapping[str, str]  # by field
+    held_out: bool = False
+    form: str = ""  # such as "CSV with semicolons"
+    notes: Counter[str] = field(default_factory=Counter)
+
+    def has_columns(self, names: Iterable[str]) -> bool:
+        return set(map(plain, self.columns.values())) <= set(map(plain, names))
+
+    def find(self, names: Iterable[Any], place: str) -> dict[str, int]:
+        """Return each field's place among `names`, whatever their letter case and spaces."""
+        names = list(map(str, names))
+        found = {}
+        for key, wanted in self.columns.items():
+            matches = [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
+            if len(matches) > 1:
+                raise JobError(f"{place}: {len(matches)} columns are named {wanted}; rename one")
+            if not matches:
+                raise self.missing(key, names, place)
+            found[key] = matches[0]
+        return found
+
+    def pick(self, row: Any, place: str) -> Row:
+        """Return the fields of a mapping, or of a lone text."""
+        if isinstance(row, str) and list(self.columns) == ["text"]:
+            return Row(place, {"text": row})
+        if not isinstance(row, Mapping):
+            wanted = ", ".join(self.columns.values())
+            raise JobError(f"{place}: expected an object with {wanted}, got {kind(row)}")
+        values = list(row.values())
+        return Row(place, {key: values[i] for key, i in self.find(row, place).items()})
+
+    def missing(self, key: str, names: Iterable[str], place: str) -> JobError:
+        wanted = self.columns[key]
+        hint = f"name it with data.{key}_column"
+        if close := difflib.get_close_matches(plain(wanted), list(map(plain, names)), 1, 0.8):
+            hint = f"did you mean data.{key}_column={close[0]}?"
+        elif key == "text" and {"prompt", "messages"} & set(map(plain, names)):
+            hint = "set data.prompt_column and data.completion_column, or data.messages_column"
+        return JobError(f"{place}: there is no column {wanted}; {hint}")
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def kind(value: Any) -> str:
+    names = {bool: "true or false", int: "a number", float: "a number", str: "text"}
+    return "nothing" if value is None else names.get(type(value), f"a {type(value).__name__}")

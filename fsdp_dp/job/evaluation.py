@@ -1,0 +1,61 @@
+"""Passes over the records without training. Each record is on exactly one rank."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from fsdp_dp.job.data.store import Store
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.model.build import Model
+from fsdp_dp.job.tasks.task import IGNORED, Task
+
+
+def gathered(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def survey(task: Task, records: Store, side: str) -> Counter[str]:
+    """Return the task's remarks on all records, or raise at one that it cannot use."""
+    found: Counter[str] = Counter()
+    mine = range(dist.get_rank(), len(records), dist.get_world_size())
+
+    def remarks(index: int) -> Counter[str]:
+        try:
+            return task.remarks([records[index]])
+        except JobError as error:
+            raise JobError(f"{side} record {index + 1}: {error}") from None
+
+    if len(records):
+        remarks(0)  # which sets the images' shape, alike on every rank
+    for index in mine:
+        found.update(remarks(index))
+    return sum(gathered(found), Counter())
+
+
+@torch.no_grad()
+def evaluate(
+    model: Model, task: Task, records: Store, at_once: int, device: torch.device
+) -> tuple[float, float] | None:
+    """Return the loss and the accuracy per target, if there are any."""
+    model.module.eval()
+    rank, world = dist.get_rank(), dist.get_world_size()
+    totals = torch.zeros(3, dtype=torch.float64, device=device)
+    for first in range(0, len(records), at_once * world):
+        mine = range(first + rank, min(first + at_once * world, len(records)), world)
+        inputs, targets = task.collate([records[index] for index in mine or [0]])
+        # A sharded model runs on every rank, needed or not.
+        logits = model.logits({name: t.to(device) for name, t in inputs.items()}).flatten(0, -2)
+        if mine:
+            targets = targets.to(device).flatten()
+            totals[0] += F.cross_entropy(logits.float(), targets, reduction="sum")
+            totals[1] += (targets != IGNORED).sum()
+            totals[2] += (logits.argmax(-1) == targets).sum()
+    model.module.train()
+    dist.all_reduce(totals)
+    loss, count, right = totals.tolist()
+    return (loss / count, right / count) if count else None

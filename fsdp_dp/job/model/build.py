@@ -1,0 +1,152 @@
+"""Builds the model that a config names: a built-in one, the user's own, or Hugging Face's."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_dp.job import plugins
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.model.builtin import ByteTransformer, tanh_cnn
+from fsdp_dp.job.schema import BYTE_TRANSFORMER, TANH_CNN, Config
+
+# By task: transformers' class, and peft's name for it.
+KINDS = {
+    "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    "text_classification": ("AutoModelForSequenceClassification", "SEQ_CLS"),
+    "image_classification": ("AutoModelForImageClassification", None),
+}
+
+
+class Model:
+    """With `weights=False`, a pretrained model has only its shapes."""
+
+    def __init__(self, config: Config, weights: bool = True) -> None:
+        self._config, name = config, config.model.name
+        self.description: dict[str, Any] = {"name": name}  # of a model that is not Hugging Face's
+        self.new_layers: list[str] = []  # that a pretrained model's files do not hold
+        self.module: nn.Module
+        if name == BYTE_TRANSFORMER:
+            shape = config.model.model_dump(include={"width", "layers", "heads"})
+            shape["max_length"] = config.data.max_length
+            self.module, self.description = ByteTransformer(**shape), self.description | shape
+        elif name == TANH_CNN:
+            self.description["classes"] = len(config.data.label_names)
+            self.module = tanh_cnn(self.description["classes"])
+        elif config.model.pretrained:
+            self.module = self._load(weights)
+        elif not isinstance(own := plugins.call(name, "model.name"), nn.Module):
+            raise JobError(f"{name} must return a torch.nn.Module, got {type(own).__name__}")
+        else:
+            self.module = own
+        self._base: Any = self.module
+        # transformers' own description of the model, if it is one of theirs.
+        self.settings = self._base.config if hasattr(self._base, "save_pretrained") else None
+        if self.settings is not None:
+            self.settings.architectures = [type(self.module).__name__]
+        if config.lora.rank:
+            self.module = self._with_adapters()
+
+    def logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        if self.settings is None:
+            output = self.module(*inputs.values())
+        elif self._config.task == "causal_lm":  # padding on the right needs no mask
+            mask = torch.ones_like(inputs["input_ids"])
+            output = self.module(**inputs, attention_mask=mask, use_cache=False)
+        else:
+            output = self.module(
+                **inputs, **{"use_cache": False} if "decoder_input_ids" in inputs else {}
+            )
+        return getattr(output, "logits", output)
+
+    def checkpoint_blocks(self) -> None:
+        """Have the backward recompute each block's activations."""
+        if getattr(self._base, "supports_gradient_checkpointing", False):
+            name = (
+                "activation"
+                if hasattr(self._base, "activation_checkpointing_enable")
+                else "gradient"
+            )
+            getattr(self._base, f"{name}_checkpointing_enable")({"use_reentrant": False})
+        elif not (found := blocks(self.module)):
+            raise JobError(
+                f"{self._config.model.name} has no list of blocks to recompute; "
+                "drop train.activation_checkpointing"
+            )
+        else:
+            for block in found:
+                vars(block)["forward"] = functools.partial(
+                    checkpoint, block.forward, use_reentrant=False
+                )
+
+    def _load(self, weights: bool) -> nn.Module:
+        config, options = self._config, {}
+        if labels := config.data.label_names:
+            places = {label: place for place, label in enumerate(labels)}
+            options = {"id2label": dict(enumerate(labels)), "label2id": places}
+        with loading("model.name", config.model.name) as transformers:
+            kind = getattr(transformers, KINDS[config.task][0])
+            settings = transformers.AutoConfig.from_pretrained(config.model.name, **options)
+            if not weights:
+                with torch.device("meta"):
+                    return kind.from_config(settings, dtype=torch.float32)
+            # In their files' own dtype, the weights are only mapped into memory, and not yet read.
+            module, found = kind.from_pretrained(
+                config.model.name,
+                config=settings,
+                dtype="auto",
+                ignore_mismatched_sizes=bool(labels),
+                output_loading_info=True,
+            )
+        new = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
+        self.new_layers = sorted({name.rpartition(".")[0] for name in new})
+        return module
+
+    def _with_adapters(self) -> nn.Module:
+        peft, lora = plugins.optional("peft", "lora.rank"), self._config.lora
+        if self.settings is None:
+            raise JobError(
+                "lora.rank needs a Hugging Face model; add adapters to your own yourself"
+            )
+        assert lora.rank is not None
+        heads = ["classifier"] * (self._config.task == "image_classification")
+        adapters = peft.LoraConfig(
+            task_type=KINDS[self._config.task][1],
+            r=lora.rank,
+            lora_alpha=lora.alpha or 2 * lora.rank,
+            lora_dropout=lora.dropout,
+            target_modules=lora.targets or "all-linear",
+            modules_to_save=sorted({*self.new_layers, *heads}) or None,
+        )
+        try:
+            return peft.get_peft_model(self.module, adapters)
+        except ValueError as error:
+            raise JobError(f"lora.targets: {_first_line(error)}") from None
+
+
+def blocks(module: nn.Module) -> list[nn.Module]:
+    """Return the entries of the outermost `ModuleList`s."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return [block for child in module.children() for block in blocks(child)]
+
+
+@contextlib.contextmanager
+def loading(key: str, name: str) -> Iterator[Any]:
+    """Give transformers, and turn its failure to load `name` into one sentence."""
+    transformers = plugins.optional("transformers", f"{key} = {name}")
+    transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()
+    try:
+        yield transformers
+    except (OSError, ValueError, ImportError) as error:
+        raise JobError(f"cannot load {key} = {name} for this task: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

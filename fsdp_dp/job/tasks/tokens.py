@@ -1,0 +1,79 @@
+"""A Hugging Face tokenizer, or plain bytes, behind one interface."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.model.build import loading
+from fsdp_dp.job.model.builtin import BOUNDARY
+from fsdp_dp.job.schema import Config
+
+# For a tokenizer that has no chat template. It is saved with it.
+_PLAIN_CHAT = (
+    "{% for m in messages %}{{ m['role'] + ':\\n' + m['content'] }}"
+    "{{ eos_token if m['role'] == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
+)
+
+
+class Bytes:
+    start: int | None = BOUNDARY
+    end: int | None = BOUNDARY
+    padding = 0
+
+    def __init__(self) -> None:
+        self._chat = jinja2.Template(_PLAIN_CHAT)
+
+    def plain(self, text: str) -> list[int]:
+        """Return the ids of the text alone."""
+        return list(text.encode())
+
+    def framed(self, text: str, most: int | None = None, target: bool = False) -> list[int]:
+        """Return at most so many ids, with the special ones that an encoder expects."""
+        return [*self.plain(text)[: most and most - 1], BOUNDARY]
+
+    def chat(self, messages: list[dict[str, str]], prompting: bool) -> str:
+        return self._chat.render(messages=messages, add_generation_prompt=prompting, eos_token="")
+
+    def save(self, folder: Path) -> None:
+        """Bytes need no file."""
+
+
+class Tokenizer(Bytes):
+    def __init__(self, name: str, key: str) -> None:
+        with loading(key, name) as transformers:
+            self._own: Any = transformers.AutoTokenizer.from_pretrained(name)
+        if self._own.pad_token is None:
+            self._own.pad_token = self._own.eos_token
+        self.end, self.padding = self._own.eos_token_id, self._own.pad_token_id or 0
+        self.start = self.end if self._own.bos_token_id is None else self._own.bos_token_id
+
+    def plain(self, text: str) -> list[int]:
+        return self._own(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def framed(self, text: str, most: int | None = None, target: bool = False) -> list[int]:
+        given = {"text_target" if target else "text": text}
+        found = self._own(**given, truncation=bool(most), max_length=most, verbose=False)
+        return found["input_ids"]
+
+    def chat(self, messages: list[dict[str, str]], prompting: bool) -> str:
+        self._own.chat_template = self._own.chat_template or _PLAIN_CHAT
+        try:
+            return self._own.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompting
+            )
+        except jinja2.TemplateError:  # its message may quote the record
+            raise JobError("the chat template refuses its roles, or their order") from None
+
+    def save(self, folder: Path) -> None:
+        self.plain("")  # which clears the last call's truncation, as that would be saved too
+        self._own.save_pretrained(folder)
+
+
+def load_tokenizer(config: Config) -> Bytes:
+    model = config.model
+    if model.tokenizer is not None:
+        return Tokenizer(model.tokenizer, "model.tokenizer")
+    return Tokenizer(model.name, "model.name") if model.pretrained else Bytes()
