@@ -88,6 +88,13 @@ def test_a_budget_stops_before_the_first_step_that_would_pass_it(decay, poisson)
     assert train_to_the_budget("single", decay, poisson_sampling=poisson) == within <= 9 < beyond
 
 
+def test_steps_that_a_budget_cleared_do_not_cover_less_noise():
+    loop = Loop(engine={"max_epsilon": 9, "delta": 1e-5}, noise_multiplier=10)
+    loop.train(loop.loader).train([next(iter(loop.loader))]).optimizer.noise_multiplier = 0.2
+    with pytest.raises(BudgetExhaustedError):
+        loop.train([next(iter(loop.loader))])
+
+
 def test_a_budget_stops_all_ranks(pool):
     assert pool.run(2, train_to_the_budget, "fsdp", 1) == [train_to_the_budget("single", 1)] * 2
 

@@ -46,7 +46,7 @@ class Model:
             self.module = own
         self._base: Any = self.module
         # transformers' own description of the model, if it is one of theirs.
-        self.settings = self._base.config if hasattr(self._base, "save_pretrained") else None
+        self.settings: Any = self._base.config if hasattr(self._base, "save_pretrained") else None
         if self.settings is not None:
             self.settings.architectures = [type(self.module).__name__]
         if config.lora.rank:
