@@ -32,7 +32,8 @@ def test_a_noise_multiplier_replaces_the_files_target():
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_load_by_name_and_by_path(name):
     path = str(shipped_configs()[name])
-    assert load_config(name, ["data.path=x"]) == load_config(path, ["data.path=x"])
+    given = ["data.path=x", *["data.labels=a,b"] * (name == "distilbert")]
+    assert load_config(name, given) == load_config(path, given)
 
 
 @pytest.mark.parametrize(
@@ -48,13 +49,23 @@ def test_shipped_configs_load_by_name_and_by_path(name):
         ("privacy.delta=null", r"privacy\.delta is missing"),
         ("privacy.target_epsilon=null", "exactly one of"),
         ("privacy.target_epsilon=1 privacy.noise_multiplier=1", "exactly one of"),
-        ("parallel.strategy=zero", "'fsdp' or 'ddp'"),
+        ("parallel.strategy=zero", "'fsdp', 'ddp' or 'hsdp'"),
         ("model.heads=5", "multiple of heads"),
         ("precision=fp16-true", "AdamW cannot run on fp16"),
         ("precision=fp8", "one of fp32, .*bf16"),
         ("precision=fp16 precision.loss_scaling_factor=auto", "or 'dynamic'"),
         ("precision.max_gradient_norm=1 precision.max_gradient_value=1", "exclude each other"),
         ("precision.reduce_dtype=bf16", "accept_approximate_epsilon=true"),
+        ("trian.lerning_rate=1", r"did you mean train\.learning_rate\?"),
+        ("lora.rank=4", "with no lora"),
+        ("lora.alpha=4", "set rank"),
+        ("model.name=x task=text_classification", "must be declared, and not read off the private"),
+        ("data.labels=a,A", "two or more different names"),
+        ("data.user_column=id", "both user_column and max_records_per_user"),
+        ("data.user_column=id data.max_records_per_user=99", "must be at least data.max_records"),
+        ("data.messages_column=m data.prompt_column=p", "messages_column is of no use"),
+        ("data.encoding=ansi-ish", "is not known"),
+        ("parallel.strategy=ddp parallel.cpu_offload=true", "cpu_offload needs"),
         ("version=2", "version should be less than or equal to 1"),
     ],
 )
@@ -70,6 +81,9 @@ def test_bad_overrides(overrides, message):
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
         ("seed: [1]", "single value"),
         ("seed: 1\n\ttrain: 2", "line 2: not valid YAML"),
+        pytest.param("a: " + "[" * 50_000, "nested 8 levels deep at most", id="deep"),
+        pytest.param("#" * 200_000, "more than 100,000 characters", id="long"),
+        ("data:\n  labels: [a, [b]]", "takes a list of names"),
         ("- 1", "must hold `key: value` lines"),
         ("seed: 1", r"model\.name is missing"),
     ],
@@ -78,6 +92,12 @@ def test_bad_files(tmp_path, text, message):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(JobError, match=message):
         load_config(str(tmp_path / "job.yaml"))
+
+
+def test_lists_stay_text(tmp_path):
+    text = shipped_configs()["distilbert"].read_text().replace("labels:", "labels: [no, 007]")
+    (tmp_path / "job.yaml").write_text(text)
+    assert load_config(str(tmp_path / "job.yaml"), ["data.path=x"]).data.labels == ["no", "007"]
 
 
 def test_a_missing_config_lists_the_shipped_ones():
