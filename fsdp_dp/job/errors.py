@@ -1,6 +1,7 @@
 """What ends a command, and the one sentence that tells of it."""
 
 import os
+import re
 import traceback
 
 from fsdp_dp.errors import CheckpointError, UnsupportedModelError
@@ -26,4 +27,10 @@ def sentence(error: Exception) -> str:
         return str(error)
     where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
     first_line = str(error).strip().partition("\n")[0]
+    if re.search(r"gloo/transport|NCCL|Dist\w+Error", f"{type(error).__name__} {first_line}"):
+        cause = re.sub(r"^\[.*?\] *", "", first_line).partition(". ")[0]
+        return (
+            f"contact with another rank was lost{where} ({cause}); see to its node and the "
+            "network, or raise FSDP_DP_TIMEOUT if it is only slow"
+        )
     return f"{type(error).__name__}{where}: {first_line} (FSDP_DP_TRACEBACK=1 shows where)"

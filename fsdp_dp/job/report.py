@@ -12,7 +12,9 @@ from fsdp_dp.job.output import OutputDir
 
 FORMAT_VERSION = 1  # of each line of metrics.jsonl
 
-_LINES, _SECONDS = 20, 60  # ε takes a moment, so it is shown so often in a run, or after so long
+_LINES, _SECONDS = 20, 60  # ε is computed so often in a run, or after so long
+_EPSILON_SHARE = 0.05  # of the run's time, at most
+_CHECKED_STEPS = 2  # the engine checks the model in these, so they say little about the speed
 
 
 class Report:
@@ -23,8 +25,8 @@ class Report:
         self._bar: Any = None
         self._board: Any = None
         self._began = self._shown = time.monotonic()
-        self._first = self._records = 0
-        self._spent = 0.0
+        self._first = self._timed_from = self._records = 0
+        self._spent = self._pause = 0.0
 
     def say(self, message: str) -> None:
         if self._output is not None:
@@ -54,7 +56,7 @@ class Report:
             self.say("There is no TensorBoard log, as tensorboard is not installed.")
         else:
             self._board = SummaryWriter(str(self._output.path / "tensorboard"), purge_step=done + 1)
-        self._first = done
+        self._first = self._timed_from = done
         self.say("Losses, accuracies and speeds have no noise: they are not private.")
 
     def start_clock(self) -> None:
@@ -65,17 +67,20 @@ class Report:
         if self._output is None:
             return
         now, self._records = time.monotonic(), self._records + records
-        due = step in (self._first + 1, self._steps) or step % max(1, self._steps // _LINES) == 0
-        if due := due or now - self._shown > _SECONDS:
+        waited, ends = now - self._shown, (self._first + 1, self._steps)
+        regular = step % max(1, self._steps // _LINES) == 0 or waited > _SECONDS
+        if due := step in ends or (regular and waited >= self._pause):
             self._spent = more["epsilon"] = self._epsilon()
-            self._shown = now
+            self._shown, self._pause = now, (time.monotonic() - now) / _EPSILON_SHARE
         self._log(step=step, train_loss=loss, **more)
         taken = now - self._began
-        left = tqdm.format_interval(taken / (step - self._first) * (self._steps - step))
+        left = tqdm.format_interval(taken / (step - self._timed_from) * (self._steps - step))
         shown = (
             f"loss {'none' if loss is None else f'{loss:.3f}'}  epsilon {self._spent:.3f}  "
             f"{self._records / taken:.1f} records/s  {left} left"
         )
+        if step == self._first + _CHECKED_STEPS:
+            self._began, self._timed_from, self._records = now, step, 0
         if sys.stderr.isatty():
             if self._bar is None:
                 form = "step {n}/{total} |{bar}| {desc}"

@@ -45,7 +45,7 @@ def test_shipped_configs_load_by_name_and_by_path(name):
         ("train.steps", "KEY=VALUE"),
         ("train.steps=0", r"train\.steps should be greater"),
         ("privacy.max_grad_norm=nan", r"privacy\.max_grad_norm should be a finite number"),
-        ("privacy.noise_multiplier=-1", r"privacy\.noise_multiplier should be greater than 0"),
+        ("privacy.noise_multiplier=-1", r"privacy\.noise_multiplier should be greater than or"),
         ("privacy.delta=null", r"privacy\.delta is missing"),
         ("privacy.target_epsilon=null", "exactly one of"),
         ("privacy.target_epsilon=1 privacy.noise_multiplier=1", "exactly one of"),

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from fsdp_dp.job.cli import main
-from tests.support.commands import RANKS, SMALL, TORCHRUN, TRAIN, finish, run, start
+from tests.support.commands import RANKS, SMALL, TORCHRUN, TRAIN, finish, run, start, wait_until
 
 STEPS = 40
 JOB = ["quickstart", *SMALL, "seed=5", "precision=fp32", f"train.steps={STEPS}"]
@@ -26,14 +26,6 @@ def with_notes(folder):
 def lines(folder):
     path = folder / "out/metrics.jsonl"
     return path.read_text().splitlines() if path.exists() else []
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def results(folder):

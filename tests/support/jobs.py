@@ -18,7 +18,7 @@ from tests.support.pool import device
 WORDS = ["<pad>", "</s>", "<unk>", "user", "assistant", ":", *(f"w{n}" for n in range(6, 41))]
 BRIEF = ["train.steps=12", "train.batch_size=24", "train.learning_rate=0.02", "seed=0"]
 BRIEF += ["train.warmup_steps=0", "privacy.noise_multiplier=0.1", "precision=fp32"]
-BRIEF += ["data.max_length=16", "data.eval_fraction=0"]
+BRIEF += ["data.max_length=16", "data.eval_fraction=0", "privacy.accountant=rdp"]
 
 
 def save_pretrained(kind, folder):
@@ -39,6 +39,7 @@ def save_pretrained(kind, folder):
         model = transformers.BertForMaskedLM(transformers.BertConfig(**shape | models.NO_DROPOUT))
     else:
         model = getattr(models, kind)()[0]
+        model.config.update({"decoder_start_token_id": 0} if kind == "t5" else {})
     model.to(torch.bfloat16 if kind == "llama" else torch.float32).save_pretrained(folder)
 
 
