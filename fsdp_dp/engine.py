@@ -155,7 +155,8 @@ class PrivacyEngine:
             max_physical_batch_size: The most examples that a rank gets at once. Larger draws come
                 as several batches, and `optimizer.step()` updates after the last.
             user_ids: Each example's owner, an integer or a string. The unit of privacy is then the
-                person: the batch size counts people, and each one's mean gradient is clipped.
+                person: the batch size counts people, and each one's mean gradient is clipped. The
+                loop must keep each batch's rows in their order.
             max_records_per_user: With `user_ids`, the most examples of a person in a draw. They are
                 chosen anew each time.
             loss_reduction: Whether the loss is the "mean" or the "sum" over the batch. The noised

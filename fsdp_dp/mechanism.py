@@ -138,9 +138,9 @@ class Mechanism:
         name, ranks = self._precision.reduce_dtype, self.layout.ranks.size
         return Wire.of(name, self.style.bound, self.plan.batch_size, ranks)
 
-    def _people(self, examples: int, calls: list[Identity]) -> tuple[int, ...]:
+    def _people(self, examples: int, inputs: Any) -> tuple[int, ...]:
         by_person = self.ledger.epochs.users is not None
-        return self.ledger.matcher.people_in(examples, calls) if by_person else ()
+        return self.ledger.matcher.people_in(examples, inputs) if by_person else ()
 
     def _open_intake(self, examples: int, calls: list[Identity]) -> Intake:
         self._drop_abandoned_draw()

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Replayer(Protocol):
 
 
 class Sink(NamedTuple):
-    people: Callable[[int, list[Identity]], Sequence[int]]  # how many examples each has, if known
+    people: Callable[[int, Any], Sequence[int]]  # of these inputs: how many examples each has
     open_intake: Callable[[int, list[Identity]], Intake]  # takes a loss's examples and calls
     note_dropped: Callable[[int, int, int], None]  # its examples, those dropped, those overflowed
 
@@ -83,7 +83,7 @@ class Backward:
                 "tensor from one forward for the next"
             )
         identities = [call.identity for call in calls]
-        people = self._sink.people(examples, identities)
+        people = self._sink.people(examples, [call.recording.arguments for call in calls])
         units = Units(people, graph.gradients[0].device) if people else None
         tape.capture.sketch = calls[0].sketch
         scale = self._scale(calls, graph)

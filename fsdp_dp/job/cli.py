@@ -56,14 +56,17 @@ def _train(arguments: argparse.Namespace, _: Sequence[str]) -> None:
 
         run_on_rank(lambda device: train(config, name, device))
     from fsdp_dp.job.data.records import Records
-    from fsdp_dp.job.launcher import launch
+    from fsdp_dp.job.launcher import Cluster, launch, rank_count
     from fsdp_dp.job.output import OutputDir, choose_folder
 
     folder, records = choose_folder(config, name), Records(config)  # sooner than the ranks can
     records.require_a_batch(config)
     OutputDir(folder, config, records.digest).check()
     del records
-    launch(config.nproc, ["train", *given, f"output_dir={folder}"])
+    cluster = Cluster(*(getattr(arguments, name) for name in Cluster._fields))
+    ranks = rank_count(config.nproc)
+    config.parallel.shard_count(ranks * cluster.nodes, ranks)
+    launch(config.nproc, ["train", *given, f"output_dir={folder}"], cluster)
 
 
 def _data(arguments: argparse.Namespace, _: Sequence[str]) -> None:
@@ -90,9 +93,9 @@ def _audit(arguments: argparse.Namespace, argv: Sequence[str]) -> None:
         from fsdp_dp.job.rank import run_on_rank
 
         run_on_rank(lambda device: report_audit(settings, device))
-    from fsdp_dp.job.launcher import launch
+    from fsdp_dp.job.launcher import Cluster, launch
 
-    launch(settings.nproc, argv)
+    launch(settings.nproc, argv, Cluster())
 
 
 def _epsilon(arguments: argparse.Namespace, _: Sequence[str]) -> int:
@@ -156,7 +159,12 @@ def _parser() -> argparse.ArgumentParser:
         )
     data.add_argument("--show", type=int, default=3, metavar="N", help="records (default: 3)")
     plan.add_argument("--records", type=int, metavar="N", help="plan for so many, and read no data")
-    plan.add_argument("--nodes", type=int, default=1, metavar="N", help="of nproc ranks each")
+    for job in (train, plan):
+        job.add_argument("--nodes", type=int, default=1, metavar="N", help="of nproc ranks each")
+    train.add_argument("--host", metavar="HOST[:PORT]", help="the first node, where all meet")
+    train.add_argument("--address", help="this node's, if others cannot reach it by its name")
+    train.add_argument("--job", default="fsdp-dp", metavar="NAME", help="sets it apart at HOST")
+    train.add_argument("--restarts", type=int, default=0, metavar="N", help="after a failure")
     epsilon = command("epsilon", _epsilon, "recompute a run's epsilon, or calculate one")
     epsilon.add_argument("record", nargs="?", type=Path, help="a privacy.json, or its folder")
     for flag, meaning in _CALCULATOR.items():

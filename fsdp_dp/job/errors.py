@@ -6,7 +6,7 @@ import traceback
 
 from fsdp_dp.errors import CheckpointError, UnsupportedModelError
 
-REPORTED_BY_LAUNCHER = "FSDP_DP_LAUNCHED"  # in the ranks' environment
+REPORTED_BY_LAUNCHER = "FSDP_DP_FAILURE"  # in the ranks' environment: a file for their failure
 
 
 class JobError(Exception):

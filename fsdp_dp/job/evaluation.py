@@ -37,25 +37,22 @@ def survey(task: Task, records: Store, side: str) -> Counter[str]:
     return sum(gathered(found), Counter())
 
 
-@torch.no_grad()
 def evaluate(
     model: Model, task: Task, records: Store, at_once: int, device: torch.device
 ) -> tuple[float, float] | None:
     """Return the loss and the accuracy per target, if there are any."""
-    model.module.eval()
     rank, world = dist.get_rank(), dist.get_world_size()
     totals = torch.zeros(3, dtype=torch.float64, device=device)
     for first in range(0, len(records), at_once * world):
         mine = range(first + rank, min(first + at_once * world, len(records)), world)
         inputs, targets = task.collate([records[index] for index in mine or [0]])
-        # A sharded model runs on every rank, needed or not.
-        logits = model.logits({name: t.to(device) for name, t in inputs.items()}).flatten(0, -2)
+        with model.evaluating():  # a sharded model runs on every rank, needed or not
+            logits = model.logits(inputs, device).flatten(0, -2)
         if mine:
             targets = targets.to(device).flatten()
             totals[0] += F.cross_entropy(logits.float(), targets, reduction="sum")
             totals[1] += (targets != IGNORED).sum()
             totals[2] += (logits.argmax(-1) == targets).sum()
-    model.module.train()
     dist.all_reduce(totals)
     loss, count, right = totals.tolist()
     return (loss / count, right / count) if count else None

@@ -27,6 +27,7 @@ def run_on_rank(work: Callable[[torch.device], None]) -> NoReturn:
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft mends it itself
     store, status = None, 0
+    _note_failure("")  # that of an attempt before is over
     try:
         timeout = datetime.timedelta(seconds=float(os.environ.get("FSDP_DP_TIMEOUT", "900")))
         store = _store(timeout)
@@ -79,7 +80,13 @@ def _join(store: dist.Store, timeout: datetime.timedelta) -> torch.device:
     return device
 
 
+def _note_failure(message: str) -> None:
+    with contextlib.suppress(KeyError, OSError):
+        Path(os.environ[REPORTED_BY_LAUNCHER]).write_text(message)
+
+
 def _tell_once(message: str, store: dist.Store | None) -> None:
+    _note_failure(message)
     if file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         with contextlib.suppress(OSError):
             entry = {"message": message, "timestamp": int(time.time()), "time": time.time()}

@@ -88,7 +88,7 @@ class DataConfig(_Section):
     max_records_per_user: Count | None = None
     format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None = None
     encoding: Text | None = None  # of a file with no byte-order mark; the default is UTF-8
-    quotes: bool = True  # whether quotes enclose a table's fields
+    quotes: bool | None = None  # whether they enclose fields; by default, unless in doubt
     skip_empty: bool = False  # whether a row with an empty value is skipped, and not refused
 
     @property

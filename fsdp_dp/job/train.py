@@ -73,7 +73,10 @@ class _Job:
         self._describe_data()
         if config.train.activation_checkpointing:
             self.model.checkpoint_blocks()
-        place(self.model.module.train(), config, device)
+        place(self.model.module, config, device)
+        with self.model.evaluating():
+            if remark := self.task.examine(lambda inputs: self.model.logits(inputs, device)):
+                self.report.say(remark)
         self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
         self.done = self.saved = 0  # steps
@@ -148,7 +151,7 @@ class _Job:
         while True:
             for inputs, targets in self.loader:
                 self.optimizer.zero_grad()
-                logits = self.model.logits({name: t.to(self.device) for name, t in inputs.items()})
+                logits = self.model.logits(inputs, self.device)
                 loss = self.criterion(logits.flatten(0, -2), targets.to(self.device).flatten())
                 del logits
                 loss.backward()
@@ -186,7 +189,7 @@ class _Job:
             say("There is no picture, as matplotlib is not installed.")
         else:
             draw(output.metrics, record, output.path / "training.png")
-        output.finish(record, model_card(self.config, record, self.model.settings is not None))
+        output.finish(record, model_card(self.config, record, self.model.settings))
         sign = "is approximately" if record["epsilon_is_approximate"] else "="
         epsilon, delta, unit = record["epsilon"], record["delta"], record["unit"]
         say(f"epsilon {sign} {epsilon:.3f} at delta = {delta:g}, per {unit}")

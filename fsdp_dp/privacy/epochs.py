@@ -23,7 +23,7 @@ from torch.utils.data import (
 
 from fsdp_dp import check
 from fsdp_dp.parallel.ranks import Ranks
-from fsdp_dp.privacy.users import Users, refuse_sorting
+from fsdp_dp.privacy.users import Users
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +72,6 @@ def read_loader(
     if (ids is None) != (cap is None):
         raise ValueError("to protect people, give both user_ids and max_records_per_user")
     users = None if cap is None else Users(ids, cap, size)
-    if users is not None:
-        refuse_sorting(loader.collate_fn, loader.dataset)
     if check.flag("poisson_sampling", poisson):
         return _sampled(len(users) if users else size, batch_size, batcher.drop_last, rate, users)
     if users is not None:

@@ -13,6 +13,7 @@ from fsdp_dp.privacy.empty_batch import empty_batch
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.ledger import Ledger
 from fsdp_dp.privacy.matching import Epoch, MicroBatch
+from fsdp_dp.privacy.row_order import KeepingOrder, prints_of
 from fsdp_dp.privacy.sampling import Sampler, Share
 
 
@@ -41,11 +42,12 @@ class PrivateLoader(DataLoader[Any]):
         self, original: DataLoader[Any], sampler: Sampler, ledger: Ledger, worker_key: Key
     ) -> None:
         self._feed, self._worker_seeds = _Feed(), torch.Generator()
+        users = ledger.epochs.users
         super().__init__(
             original.dataset,
             batch_sampler=self._feed,
             num_workers=original.num_workers,
-            collate_fn=original.collate_fn,
+            collate_fn=KeepingOrder(original.collate_fn) if users else original.collate_fn,
             pin_memory=original.pin_memory,
             timeout=original.timeout,
             worker_init_fn=original.worker_init_fn,
@@ -57,7 +59,7 @@ class PrivateLoader(DataLoader[Any]):
         # For scripts that call `loader.sampler.set_epoch`. Iteration reads neither.
         vars(self).update(sampler=original.sampler, batch_size=original.batch_size)
         self.original = original
-        self._sampler, self._ledger, users = sampler, ledger, ledger.epochs.users
+        self._sampler, self._ledger = sampler, ledger
         self._max_size = ledger.max_size and ledger.max_size // (users.cap if users else 1)  # units
         self._worker_key = worker_key
         self._newest: Epoch | None = None
@@ -103,7 +105,10 @@ class PrivateLoader(DataLoader[Any]):
                     "finish one loop before the next, or set persistent_workers=False"
                 )
             batch = next(loaded) if indices else self._empty_batch()
-            self._ledger.matcher.hand_out(micro_batch._replace(identity=identity_of(batch)))
+            rows = prints_of(batch, len(indices)) if micro_batch.people else None
+            self._ledger.matcher.hand_out(
+                micro_batch._replace(identity=identity_of(batch), rows=rows)
+            )
             yield batch
         return len(self)
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.identity import Identity
+from fsdp_dp.privacy.row_order import Prints, prints_of, reordered
 
 _MOST_AHEAD = 2  # batches; a framework and its user may each prefetch one
 
@@ -44,6 +45,7 @@ class MicroBatch(NamedTuple):
     size: int
     people: tuple[int, ...]  # how many of the examples each has, in order, if they are the unit
     identity: Identity = Identity((), ())
+    rows: Prints | None = None  # if it has people
 
 
 class Step(NamedTuple):
@@ -98,16 +100,18 @@ class Matcher:
         self._begin_step()
         return True
 
-    def people_in(self, examples: int, calls: list[Identity]) -> tuple[int, ...]:
+    def people_in(self, examples: int, inputs: Any) -> tuple[int, ...]:
         """Return the `people` of the batch that the coming pass is over, or raise if in doubt."""
         place = len(self._passes)
         if place < len(self.waiting) and (batch := self.waiting[place]).size == examples:
-            newest = place == len(self.waiting) - 1
-            if newest or place in map(self._source, calls):
+            rows = prints_of(inputs, examples)
+            alike = [b for b in self.waiting if any(found in rows for found in b.rows or ())]
+            known = place == len(self.waiting) - 1 or not examples or alike == [batch]
+            if known and not reordered(batch.rows or [], rows):
                 return batch.people
         raise RuntimeError(
             f"the engine cannot tell whose the model's {examples} examples are; with user_ids, "
-            "train on every batch, whole and in order, before you read the next"
+            "train on every batch in turn, whole and with its rows in their order"
         )
 
     def note_pass(self, examples: int, calls: list[Identity]) -> None:

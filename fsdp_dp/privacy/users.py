@@ -1,7 +1,7 @@
 """Which records belong to which person, where the person is the unit of privacy."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import torch
 
 from fsdp_dp import check
 from fsdp_dp.privacy.keys import Key
-from fsdp_dp.trees import tensors_in
 
 
 class Users:
@@ -34,20 +33,6 @@ class Users:
             seed = int.from_bytes(key.derive(f"records of {person} in {number}").secret)
             own = np.sort(np.random.default_rng(seed).choice(own, self.cap, replace=False))
         return own.tolist()
-
-
-def refuse_sorting(collate: Callable[[list[Any]], Any], dataset: Any) -> None:
-    """Raise if `collate` is seen to reorder examples, which would mix up whose rows they are."""
-    for first in range(min(len(dataset) - 1, 16)):
-        pair = [dataset[first], dataset[first + 1]]
-        forward, backward = (list(tensors_in(collate(rows))) for rows in (pair[:], pair[::-1]))
-        rows = [t for t in forward if t.shape[:1] == (2,)]
-        same = len(forward) == len(backward) and all(map(torch.equal, forward, backward))
-        if same and any(not torch.equal(*t) for t in rows):
-            raise ValueError(
-                "the loader's collate_fn reorders the examples, so the engine cannot tell whose "
-                "rows they are; with user_ids, keep their order"
-            )
 
 
 def _numbered(ids: Sequence[Any]) -> np.ndarray:

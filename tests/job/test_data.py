@@ -108,6 +108,21 @@ def test_one_column_needs_no_quotes_and_quotes_can_be_off(read):
     assert list(read("a.csv", table().encode("cp1252"), "data.encoding=cp1252").train) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    "content", ["id,type,body\n1,text,a\n2,text,b", "Text,,\nid,name,text\n1,a,b"]
+)
+def test_a_header_that_is_in_doubt_is_refused(read, content):
+    with pytest.raises(JobError, match="could be the header"):
+        read("a.csv", content, config="quickstart")
+
+
+def test_a_folders_files_are_all_read_or_counted(tmp_path):
+    for name in ("license_requests.jsonl", "cache-hits.jsonl", "README.md", ".hidden.jsonl"):
+        (tmp_path / name).write_text(json_lines(ROWS))
+    found = load(tmp_path)
+    assert (len(found.train), found.readings[0][1].notes["other files skipped"]) == (6, 2)
+
+
 def save_arrow(rows, folder):
     folder.mkdir(parents=True)
     (folder / "state.json").write_text("{}")
@@ -145,6 +160,9 @@ GOOD = '{"text": "fine", "label": "well"}\n'
         ("a.csv", "texts,label\nsecret,sick", "did you mean data.text_column=texts"),
         ("a.csv", "text,Text,label\nsecret,b,sick", "line 1: 2 columns are named text"),
         ("a.csv", 'text,label\n"a\nb",well\nsecret, too,sick', "line 4: it has 3 fields"),
+        ("a.csv", "text,label,,\na,well,secret,", "line 2: it has 4 fields"),
+        ("a.tsv", 'label\ttext\nwell\t"secret\nsick\t6 ft 2"', "line 2: quotes join lines"),
+        ("a.csv", "text: secret,label\na,well", "there is no column text; name it"),
         ("a.csv", "text,label\nsecret", "line 2: it has 1 fields"),
         ("a.csv", 'text,label\n"secret,well\nb,sick', "line 2: a quoted field is not closed"),
         ("a.csv", "text,label\na,well\ntext,label", "line 3: the header is repeated"),
@@ -205,7 +223,7 @@ def test_removing_a_record_moves_no_other_between_the_sides(read):
 
 
 def test_a_person_is_on_one_side_however_their_id_is_typed(read):
-    rows = [{"text": f"note {n}", "who": (n % 50, f" {n % 50}")[n > 99]} for n in range(200)]
+    rows = [{"text": f"note {n}", "who": (n % 50, f" 0{n % 50}.0")[n > 99]} for n in range(200)]
     settings = "data.user_column=who", "data.max_records_per_user=2", "data.eval_fraction=0.3"
     found = read("a.jsonl", json_lines(rows), *settings, config="quickstart")
     train, held_out = ({r["user"] for r in side} for side in (found.train, found.held_out))
@@ -256,6 +274,9 @@ def test_images_from_idx_folders_and_tables(read, tmp_path):
         images = [Image.open(io.BytesIO(i)) if isinstance(i, bytes) else i for i in images]
         assert np.array_equal(images, PIXELS)
         assert [record["label"] for record in found.train] == LABELS.tolist()
+    Image.fromarray(PIXELS[0] * np.uint16(200)).save(tmp_path / rows[2]["image"])
+    with pytest.raises(JobError, match="line 3: image has more than 8 bits"):
+        load(tmp_path / "a.jsonl", **options)
     (tmp_path / rows[2]["image"]).write_text("cut")
     with pytest.raises(JobError, match="line 3: image cannot be read"):
         load(tmp_path / "a.jsonl", **options)

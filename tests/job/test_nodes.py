@@ -27,10 +27,10 @@ def nodes(tmp_path):
 
     def launch(ranks, *overrides):
         for number, name in enumerate(names):
-            settings = [f"FSDP_DP_ADDRESS=10.78.0.{number + 1}", f"FSDP_DP_NPROC={ranks}"]
-            settings += ["GLOO_SOCKET_IFNAME=wire", "CUDA_VISIBLE_DEVICES="]
+            settings = ["GLOO_SOCKET_IFNAME=wire", "CUDA_VISIBLE_DEVICES="]
             settings += [f"FSDP_DP_TIMEOUT={120 if ranks > 1 else 20}"]
             script = [ROOT / "launch/multi_node.sh", 2, "10.78.0.1:29400", *JOB, *overrides]
+            script += [f"nproc={ranks}", f"--address=10.78.0.{number + 1}"]
             command = ["ip", "netns", "exec", name, "env", *settings, *script]
             processes.append(start(command, tmp_path))
         return names, processes
@@ -70,14 +70,14 @@ def test_a_node_that_is_cut_off_ends_the_job_on_both(nodes, tmp_path):
         assert status != 0
         assert output.count("fsdp-dp: ") == 1, output
         assert "another rank" in output
-    assert not any(rank.is_running() for rank in ranks)
+    assert not [rank for rank in ranks if rank.is_running() and rank.status() != "zombie"]
     assert not (tmp_path / "nodes/privacy.json").exists()
 
 
 def test_the_slurm_script_starts_one_launcher_a_node(tmp_path, monkeypatch):
     for name, body in [
         ("scontrol", "printf 'node7\\nnode8\\n'"),
-        ("srun", 'echo "$FSDP_DP_JOB $@"'),
+        ("srun", 'echo "$@"'),
     ]:
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
@@ -87,4 +87,4 @@ def test_the_slurm_script_starts_one_launcher_a_node(tmp_path, monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     output = run([shutil.copy(ROOT / "launch/slurm.sh", tmp_path), "t5", "data.path=$a"], tmp_path)
     launcher = f"{ROOT}/launch/multi_node.sh 2 node7:21234"
-    assert output == f"31234 --kill-on-bad-exit=1 {launcher} t5 data.path=$a\n"
+    assert output == f"--kill-on-bad-exit=1 {launcher} t5 data.path=$a --job=31234\n"

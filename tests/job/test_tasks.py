@@ -14,9 +14,12 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fsdp_dp.job.config import load_config
+from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.model import export
+from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.tasks import load_task
 from fsdp_dp.job.tasks.task import IGNORED
+from tests.support import models
 from tests.support.jobs import WORDS, metrics, run_job, save_pretrained, write_rows
 from tests.support.pool import RankFailed
 
@@ -92,14 +95,14 @@ def test_text_classification(pool, tmp_path, kind, lora):
     assert F.cross_entropy(torch.cat(logits), torch.tensor([1, 0, 0])).item() == reported
 
 
-@pytest.mark.parametrize("lora", LORA, ids=["full", "lora"])
-def test_image_classification(pool, tmp_path, lora):
+@pytest.mark.parametrize(("kind", "lora"), [("vit", LORA[0]), ("vit", LORA[1]), ("resnet", [])])
+def test_image_classification(pool, tmp_path, kind, lora):
     pictures = [Image.new("RGB", (12, 9), colour) for colour in ("red", "blue", "navy")]
     rows = [{"image": f"{n}.png", "label": min(n, 1)} for n in range(3)]
     for picture, row in zip(pictures, rows, strict=True):
         picture.save(tmp_path / row["image"])
     settings = "task=image_classification", "data.classes=3", *lora
-    model, reported = fine_tune(pool, tmp_path, "vit", "distilbert", *settings, rows=rows)
+    model, reported = fine_tune(pool, tmp_path, kind, "distilbert", *settings, rows=rows)
     processor = transformers.ViTImageProcessorPil.from_pretrained(tmp_path / "out/model")
     logits = model(**processor(pictures, return_tensors="pt")).logits
     assert F.cross_entropy(logits, torch.tensor([0, 1, 1])).item() == reported
@@ -128,6 +131,36 @@ def test_records_are_cut_and_padded_but_never_packed():
     assert inputs["input_ids"].tolist() == [[256, 97, 98], [256, 102, 0]]
     assert targets.tolist() == [[97, 98, 99], [102, 256, IGNORED]]
     assert task.remarks(records) == {"cut to 3 tokens": 2, "cut before their answer": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sees_padding"),
+    [("Bert", False), ("Llama", False), ("FNet", True), ("ConvBert", True)],
+)
+def test_one_records_length_changes_no_other_records_output(tmp_path, kind, sees_padding):
+    save_pretrained("bert", tmp_path)
+    shape = models.LAYERS | {"hidden_size": 16, "embedding_size": 16, "vocab_size": len(WORDS)}
+    settings = getattr(transformers, f"{kind}Config")(**shape, pad_token_id=0)
+    models.shaken(transformers.AutoModel.from_config(settings)).save_pretrained(tmp_path)
+    job = [f"model.name={tmp_path}", "data.path=x", "data.classes=2", "precision=fp32"]
+    model = Model(config := load_config("distilbert", job))
+    task, cpu = load_task(config, model.settings), torch.device("cpu")
+    records = [{"text": "w6 w7", "label": 0}, {"text": "w8 " * 30, "label": 0}]
+    with model.evaluating():
+        assert bool(task.examine(lambda inputs: model.logits(inputs, cpu))) == sees_padding
+        alone, beside = (model.logits(task.collate(records[:n])[0], cpu)[0] for n in (1, 2))
+    torch.testing.assert_close(alone, beside, atol=1e-7, rtol=1e-5)
+
+
+def test_an_encoder_is_no_causal_model(tmp_path):
+    save_pretrained("bert", tmp_path)
+    model = Model(
+        config := load_config(
+            "distilgpt2", [f"model.name={tmp_path}", "data.path=x", "precision=fp32"]
+        )
+    )
+    with model.evaluating(), pytest.raises(JobError, match="reads later tokens"):
+        load_task(config, model.settings).examine(lambda x: model.logits(x, torch.device("cpu")))
 
 
 OWN = """

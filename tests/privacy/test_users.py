@@ -144,7 +144,28 @@ def test_rows_whose_owners_are_in_doubt_are_refused():
     with pytest.raises(RuntimeError, match="cannot tell whose"):
         step(model, optimizer, next(iter(loader))[1:])
     with pytest.raises(RuntimeError, match="cannot tell whose"):
-        step(model, optimizer, list(loader)[0])  # noqa: RUF015
+        step(model, optimizer, list(loader)[0] + 0.5)  # noqa: RUF015
+
+
+def test_reordered_rows_are_refused():
+    def by_length(rows):
+        values, order = (torch.tensor(rows) % 10).sort(stable=True)
+        return torch.tensor(rows)[order].repeat(2, 1).T, values, order
+
+    with pytest.raises(ValueError, match="reorders the examples"):
+        list(by_person(collate_fn=by_length)[3])
+    model, optimizer, _, loader = by_person(collate_fn=lambda rows: torch.tensor(rows).float())
+    with pytest.raises(RuntimeError, match="cannot tell whose"):
+        step(model, optimizer, next(iter(loader)).flip(0))
+
+
+def test_a_batch_may_be_read_ahead_and_moved():
+    engine = PrivacyEngine(seed=0, accountant="rdp")
+    collate = lambda rows: torch.tensor(rows).float()  # noqa: E731
+    model, optimizer, _, loader = by_person(engine, collate_fn=collate, noise_multiplier=1)
+    for batch in [batch.clone() for batch in loader]:
+        step(model, optimizer, batch)
+    assert engine.get_epsilon(1e-5) == rdp((1, 0.25, 4))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +177,6 @@ def test_rows_whose_owners_are_in_doubt_are_refused():
         ({"ids": [1] * 220}, "exceeds the 1 people"),
         ({"poisson_sampling": False}, "needs Poisson sampling"),
         ({"max_physical_batch_size": 2}, "at least max_records_per_user"),
-        ({"collate_fn": lambda rows: torch.tensor(sorted(rows))}, "reorders the examples"),
     ],
 )
 def test_bad_arguments(options, message):

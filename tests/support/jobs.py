@@ -24,9 +24,11 @@ BRIEF += ["data.max_length=16", "data.eval_fraction=0", "privacy.accountant=rdp"
 def save_pretrained(kind, folder):
     torch.manual_seed(0)
     shape = models.LAYERS | {"hidden_size": 16, "vocab_size": len(WORDS)}
-    if kind == "vit":
+    if kind in ("vit", "resnet"):
         settings = transformers.ViTConfig(image_size=8, patch_size=4, **shape)
-        transformers.ViTForImageClassification(settings).save_pretrained(folder)
+        if kind == "resnet":
+            settings = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
+        transformers.AutoModelForImageClassification.from_config(settings).save_pretrained(folder)
         processor = {"image_processor_type": "ViTImageProcessor", "size": 8}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
         return

@@ -4,6 +4,7 @@ import io
 import json
 import numbers
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -39,11 +40,25 @@ class Fields:
                     raise JobError(f"{place} is empty; fill it in, or set data.skip_empty=true")
                 reading.notes["rows with an empty value skipped"] += 1
                 return None
-            checks = {"label": self._label, "user": _name, "messages": _messages, "image": _image}
+            checks = {
+                "label": self._label,
+                "user": self._person,
+                "messages": _messages,
+                "image": _image,
+            }
             record[key] = checks.get(key, _text)(value, place)
         if "text" in record:
             record["text"] = record["text"].strip()
         return record
+
+    def _person(self, value: Any, place: str) -> str:
+        """Return one id for all its spellings. Two people as one are safe, and one as two is not."""
+        name = _name(value, place)
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        if number := re.fullmatch(r"0*(\d+)(\.0*)?", plain):
+            plain = number[1]
+        self._reading.notes["ids read with no regard to case or leading zeros"] += plain != name
+        return plain
 
     def _label(self, value: Any, place: str) -> int:
         name = _name(value, place).casefold()
@@ -89,6 +104,10 @@ def _messages(value: Any, place: str) -> list[dict[str, str]]:
         {key: _text(entry.get(key), f"{place}, {key} {number}") for key in ("role", "content")}
         for number, entry in enumerate(value, 1)
     ]
+    if any(entry.get("tool_calls") or entry.get("function_call") for entry in value):
+        raise JobError(f"{place} has a tool call, which the job cannot learn; write it as content")
+    for message in messages:
+        message["role"] = message["role"].strip().lower()
     if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
         raise too_long(place)
     if not any(message["role"] == "assistant" for message in messages[1:]):
@@ -108,8 +127,10 @@ def _image(value: Any, place: str) -> np.ndarray | bytes:
     pillow = optional("PIL.Image", "reading images")
     try:
         content = value if isinstance(value, bytes) else Path(value).read_bytes()
-        pillow.open(io.BytesIO(content)).load()
+        (opened := pillow.open(io.BytesIO(content))).load()
     except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged, too large or no image"
         raise JobError(f"{place} cannot be read: {cause}") from None
+    if opened.mode[0] in "IF":
+        raise JobError(f"{place} has more than 8 bits a pixel; save it with 8, or give floats")
     return content

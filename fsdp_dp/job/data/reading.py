@@ -58,7 +58,9 @@ class Reading:
     def missing(self, key: str, names: Iterable[str], place: str) -> JobError:
         wanted = self.columns[key]
         hint = f"name it with data.{key}_column"
-        if close := difflib.get_close_matches(plain(wanted), list(map(plain, names)), 1, 0.8):
+        # What is nearly the wanted name tells next to nothing, even if it is private.
+        near = [name for name in map(plain, names) if abs(len(name) - len(plain(wanted))) < 2]
+        if close := difflib.get_close_matches(plain(wanted), near, 1, 0.8):
             hint = f"did you mean data.{key}_column={close[0]}?"
         elif key == "text" and {"prompt", "messages"} & set(map(plain, names)):
             hint = "set data.prompt_column and data.completion_column, or data.messages_column"

@@ -1,6 +1,8 @@
 """Finds the reader for what `data.path` names."""
 
+import os
 import re
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,10 @@ _READERS = {
     **dict.fromkeys(("arrow", "feather"), read_arrow),
 }
 _PICTURES = ("png", "jpg", "jpeg", "bmp", "gif", "tif", "tiff", "webp")
-_DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_NO_DATA = re.compile(
+    r"(^|/)(\.|(state|dataset_infos?|dataset_dict)\.json$|cache-\w+\.arrow$|(readme|license)\.txt$)",
+    re.IGNORECASE,
+)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|valid|val|dev|eval)(ing|ation|uation)?(?![a-z])")
 
 
@@ -71,16 +76,15 @@ def _require_fields(path: Path, reading: Reading, fields: list[str]) -> None:
 
 def _read_folder(folder: Path, reading: Reading) -> Rows:
     """Read a Hugging Face data set, or folders of images that are named for their labels."""
-    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    files = [p for p in found if not any(part[0] == "." for part in p.relative_to(folder).parts)]
-    files = [p for p in files if p.name not in _DESCRIPTIONS and not p.name.startswith("cache-")]
-    files = [p for p in files if not p.name.lower().startswith(("readme", "license"))]
+    walked = os.walk(folder, followlinks=True)
+    found = sorted(Path(parent, name) for parent, _, names in walked for name in names)
+    files = [p for p in found if not _NO_DATA.search(p.relative_to(folder).as_posix())]
     tables = [path for path in files if _suffix(path) in _READERS]
     if not tables and "image" in reading.columns:
         _require_fields(folder, reading, ["image", "label"])
         reading.form = "folders of images"
         pictures = _of_split([p for p in files if _suffix(p) in _PICTURES], folder, reading, False)
-        reading.notes["other files skipped"] += len(files) - len(pictures)
+        reading.notes["other files skipped"] += len(found) - len(pictures)
         for number, path in enumerate(pictures, 1):  # a file's name may be private
             yield Row(f"{folder}, image {number}", {"image": path, "label": path.parent.name})
         return
@@ -89,7 +93,7 @@ def _read_folder(folder: Path, reading: Reading) -> Rows:
         raise JobError(
             f"{folder} holds data files of {len(formats)} formats; name one of the files"
         )
-    reading.notes["other files skipped"] += len(files) - len(chosen)
+    reading.notes["other files skipped"] += len(found) - len(chosen)
     for path in chosen:
         yield from _read_file(path, reading)
     reading.form += f", in {len(chosen)} of the folder's files"
@@ -111,6 +115,19 @@ def _of_split(files: list[Path], folder: Path, reading: Reading, by_name: bool) 
 
 
 def _read_function(name: str, reading: Reading) -> Rows:
+    try:
+        yield from _items(name, reading)
+    except JobError:
+        raise
+    except Exception as error:  # whose message may quote the data
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise JobError(
+            f"{name} raised {type(error).__name__} in {frame.filename}, line {frame.lineno}; "
+            "FSDP_DP_TRACEBACK=1 shows its message"
+        ) from error
+
+
+def _items(name: str, reading: Reading) -> Rows:
     reading.form, given = "a function's result", plugins.call(name, "data.path")
     items: Any = given
     if hasattr(given, "__len__") and hasattr(given, "__getitem__"):

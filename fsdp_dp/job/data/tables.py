@@ -27,13 +27,20 @@ def read_table(path: Path, reading: Reading) -> Rows:
         place = f"{path}, line {number}"
         if not any(map(str.strip, cells)):
             reading.notes["blank rows skipped"] += 1
-        elif len(cells) < width or any(map(str.strip, cells[len(header) :])):
+        elif len(cells) < width or any(map(str.strip, cells[width:])):
             raise JobError(
                 f"{place}: it has {len(cells)} fields, and the header {width}; put quotes around a "
                 "field that holds the delimiter or a line break, and remove what is no record"
             )
         elif width > 1 and all(plain(a) == b for a, b in zip(cells, names, strict=False)):
             raise JobError(f"{place}: the header is repeated; remove it")
+        elif reading.config.quotes is None and _may_be_several(
+            cells, dialect["delimiter"], reading
+        ):
+            raise JobError(
+                f"{place}: quotes join lines that each look like a row; set data.quotes=true if "
+                "they are one record, or data.quotes=false if the quotes are part of the text"
+            )
         else:
             reading.notes["rows that span several lines"] += any("\n" in cell for cell in cells)
             yield Row(place, {key: cells[i] for key, i in places.items()})
@@ -41,8 +48,9 @@ def read_table(path: Path, reading: Reading) -> Rows:
 
 def _find_header(top: list[str], path: Path, reading: Reading) -> tuple[int, list[str], Any]:
     """Return the first line that names all wanted columns, with its cells and its dialect."""
-    quoting = csv.QUOTE_MINIMAL if reading.config.quotes else csv.QUOTE_NONE
+    quoting = csv.QUOTE_NONE if reading.config.quotes is False else csv.QUOTE_MINIMAL
     seen: list[str] = []
+    headers = []
     for number, line in enumerate(top):
         found = []
         for delimiter in _DELIMITERS:
@@ -54,12 +62,39 @@ def _find_header(top: list[str], path: Path, reading: Reading) -> tuple[int, lis
                 found.append((cells, dialect))
         if len(several := [entry for entry in found if len(entry[0]) > 1]) > 1:
             raise JobError(f"{path}, line {number + 1}: the header mixes delimiters; keep to one")
-        if several:
-            return number, *several[0]
         if found:
-            return number, found[0][0], found[0][1] | {"delimiter": _NO_DELIMITER}
+            cells, dialect = several[0] if several else found[0]
+            headers.append(
+                (number, cells, dialect if several else dialect | {"delimiter": _NO_DELIMITER})
+            )
+    if headers:
+        if len(reading.columns) == 1:  # one name alone may as well be a title, or a value
+            _refuse_doubt(headers, top, path)
+        return headers[0]
     absent = (key for key, name in reading.columns.items() if plain(name) not in map(plain, seen))
     raise reading.missing(next(absent, next(iter(reading.columns))), seen, f"{path}, line 1")
+
+
+def _refuse_doubt(headers: list[tuple[int, list[str], Any]], top: list[str], path: Path) -> None:
+    def filled(cells: list[str]) -> int:
+        return sum(bool(cell.strip()) for cell in cells)
+
+    number, cells, dialect = headers[0]
+    rivals = [n for n, other, _ in headers if filled(other) > filled(cells) == 1]
+    above = next(csv.reader([top[number - 1][:10_000]], **dialect), []) if number else []
+    rivals += [number - 1] * (filled(above) >= filled(cells) > 1)
+    if rivals:
+        raise JobError(
+            f"{path}, line {number + 1}: this or line {rivals[0] + 1} could be the header; remove "
+            "the lines above the header, or name the column with data.text_column"
+        )
+
+
+def _may_be_several(cells: list[str], delimiter: str, reading: Reading) -> bool:
+    """Tell whether stray quotes may have joined rows, where that is likely or would mix people."""
+    parts = delimiter.join(cells).split("\n")
+    alike = len(parts) > 1 < len(cells) and {p.count(delimiter) for p in parts} == {len(cells) - 1}
+    return alike and (delimiter == "\t" or "user" in reading.columns)
 
 
 def _rows(

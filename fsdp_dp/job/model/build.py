@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fsdp_dp import torch_compat
 from fsdp_dp.job import plugins
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.model.builtin import ByteTransformer, tanh_cnn
@@ -52,7 +53,19 @@ class Model:
         if config.lora.rank:
             self.module = self._with_adapters()
 
-    def logits(self, inputs: dict[str, Tensor]) -> Tensor:
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Afterwards the model trains, except for batch norms, which keep their statistics."""
+        self.module.eval()
+        with torch.no_grad():
+            yield
+        self.module.train()
+        for layer in self.module.modules() if self._config.model.pretrained else ():
+            if torch_compat.is_batch_norm(layer):
+                layer.eval()
+
+    def logits(self, inputs: dict[str, Tensor], device: torch.device) -> Tensor:
+        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
         if self.settings is None:
             output = self.module(*inputs.values())
         elif self._config.task == "causal_lm":  # padding on the right needs no mask
@@ -114,13 +127,19 @@ class Model:
                 "lora.rank needs a Hugging Face model; add adapters to your own yourself"
             )
         assert lora.rank is not None
+        targets = None if lora.targets == ["all-linear"] else lora.targets
+        for target in targets or ():
+            if not any(
+                f".{name}".endswith(f".{target}") for name, _ in self.module.named_modules()
+            ):
+                raise JobError(f"lora.targets: the model has no layer named {target}")
         heads = ["classifier"] * (self._config.task == "image_classification")
         adapters = peft.LoraConfig(
             task_type=KINDS[self._config.task][1],
             r=lora.rank,
             lora_alpha=lora.alpha or 2 * lora.rank,
             lora_dropout=lora.dropout,
-            target_modules=lora.targets or "all-linear",
+            target_modules=targets or "all-linear",
             modules_to_save=sorted({*self.new_layers, *heads}) or None,
         )
         try:

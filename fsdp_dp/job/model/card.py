@@ -11,7 +11,9 @@ from fsdp_dp.job.model.build import KINDS
 from fsdp_dp.job.schema import Config
 
 
-def model_card(config: Config, record: dict[str, Any], hugging_face: bool) -> str:
+def model_card(config: Config, record: dict[str, Any], settings: Any) -> str:
+    """`settings` are transformers' for the model, if it has any."""
+    hugging_face = settings is not None
     name, private = config.model.name, math.isfinite(record["epsilon"])
     on_hub = config.model.pretrained and not os.path.exists(name)
     front = [f"base_model: {json.dumps(name)}"] * on_hub + [
@@ -41,17 +43,18 @@ def model_card(config: Config, record: dict[str, Any], hugging_face: bool) -> st
         "\n".join(["| Setting | Value |", "|---|---|", *rows]),
         "`privacy.json` holds these, and `fsdp-dp epsilon privacy.json` recomputes ε from it.",
     ]
-    return "\n\n".join(parts + ["## Loading", _loading(config)] * hugging_face) + "\n"
+    return "\n\n".join(parts + ["## Loading", _loading(config, settings)] * hugging_face) + "\n"
 
 
-def _loading(config: Config) -> str:
+def _loading(config: Config, settings: Any) -> str:
     kind = KINDS[config.task][0]
     lines = [f"from transformers import {kind}", "", f"model = {kind}.from_pretrained(folder)"]
     if config.lora.rank:
         labels, base = config.data.label_names, "PeftConfig.from_pretrained(folder)"
-        options = f", id2label={dict(enumerate(labels))}, ignore_mismatched_sizes=True" * bool(
-            labels
-        )
+        options = f", id2label={dict(enumerate(labels))}, ignore_mismatched_sizes=True"
+        options = options if labels else ""
+        if config.task == "text_classification":
+            options += f", pad_token_id={settings.pad_token_id}"
         lines = [
             "from peft import PeftConfig, PeftModel",
             *lines[:2],

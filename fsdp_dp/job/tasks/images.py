@@ -42,6 +42,9 @@ class ImageClassification:
                 raise JobError(f"its image has the shape {shape}; resize it to {self._shape}")
         return Counter()
 
+    def examine(self, run: Any) -> None:
+        """Images are not padded."""
+
     def save(self, folder: Path) -> None:
         if self._processor is not None:
             self._processor.save_pretrained(folder)

@@ -1,6 +1,7 @@
 """What the training loop needs from a task."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -20,6 +21,9 @@ class Task(Protocol):
 
     def remarks(self, records: list[Record]) -> Counter[str]:
         """Count the records that lose something on the way, or raise if one cannot be used."""
+
+    def examine(self, run: Callable[[dict[str, Tensor]], Tensor]) -> str | None:
+        """Try the model on a made-up record, alike on all ranks. Return what follows from that."""
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer or the image processor."""

@@ -1,5 +1,6 @@
 """The tasks on text. A record is one row, cut to `data.max_length` and padded on the right."""
 
+import abc
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,25 +11,60 @@ from torch import Tensor
 from fsdp_dp.job.data.fields import Record
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import Config
+from fsdp_dp.job.tasks import padding
 from fsdp_dp.job.tasks.task import IGNORED, Batch
 from fsdp_dp.job.tasks.tokens import load_tokenizer
 
 
-class _TextTask:
+class _TextTask(abc.ABC):
     def __init__(self, config: Config, settings: Any) -> None:
         self._length, self._settings = config.data.max_length, settings
+        self._width, self._half = 1, config.precision.checked().dtype != "float32"
         limit = getattr(settings, "max_position_embeddings", None)
         if limit is not None and self._length > limit:
             raise JobError(f"data.max_length is {self._length}, but the model takes {limit}")
         self._tokens, self._cut = load_tokenizer(config), f"cut to {self._length} tokens"
+
+    def examine(self, run: padding.Run) -> str | None:
+        words = "one short text"[: max(2, self._length // 2)]
+        record = {"text": words, "label": 0}
+        if isinstance(self, SequenceToSequence):
+            record |= {"prompt": words, "completion": words}
+        bare = self.collate([record])[0]
+        self._width = self._length
+        try:
+            found = padding.examine(run, bare, self.collate([record])[0], self._half)
+        except (IndexError, RuntimeError) as error:
+            if "index" not in str(error):
+                raise
+            raise JobError(
+                f"the model cannot take {self._length} of this tokenizer's tokens; lower "
+                "data.max_length, or set model.tokenizer"
+            ) from None
+        if found.reads_later_tokens and isinstance(self, CausalModelling):
+            raise JobError(
+                "the model reads later tokens, so it would see what it is to predict; use a causal "
+                "model, or set another task"
+            )
+        if found.sees_padding or self._settings is None:
+            return f"every record is padded to {self._length} tokens, as the model may see padding"
+        self._width = 1
+        return None
+
+    @abc.abstractmethod
+    def collate(self, records: list[Record]) -> Batch: ...
+
+    def _padded(self, rows: list[list[Any]], filler: int) -> Tensor:
+        width = max(self._width, *map(len, rows))
+        return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
 
     def save(self, folder: Path) -> None:
         self._tokens.save(folder)
 
     def _encoder_inputs(self, texts: list[str]) -> dict[str, Tensor]:
         rows = [self._tokens.framed(text, self._length) or [self._tokens.padding] for text in texts]
-        mask = _padded([[1] * len(row) for row in rows], 0)
-        return {"input_ids": _padded(rows, self._tokens.padding), "attention_mask": mask}
+        mask = self._padded([[1] * len(row) for row in rows], 0)
+        return {"input_ids": self._padded(rows, self._tokens.padding), "attention_mask": mask}
 
     def _too_long(self, text: str) -> bool:
         return len(self._tokens.framed(text)) > self._length
@@ -44,8 +80,8 @@ class CausalModelling(_TextTask):
 
     def collate(self, records: list[Record]) -> Batch:
         rows = [self._encode(record) for record in records]
-        inputs = _padded([ids[:-1][: self._length] for ids, _ in rows], 0)
-        targets = _padded([wanted[1:][: self._length] for _, wanted in rows], IGNORED)
+        inputs = self._padded([ids[:-1][: self._length] for ids, _ in rows], 0)
+        targets = self._padded([wanted[1:][: self._length] for _, wanted in rows], IGNORED)
         return {"input_ids": inputs}, targets
 
     def remarks(self, records: list[Record]) -> Counter[str]:
@@ -59,9 +95,7 @@ class CausalModelling(_TextTask):
         """Return the ids, and the same with those that are not to be predicted ignored."""
         tokens: Any = self._tokens
         if "messages" in record:
-            parts = [
-                (tokens.plain(text), learnt) for text, learnt in self._turns(record["messages"])
-            ]
+            parts = tokens.joined(self._turns(record["messages"]))
         else:
             prompt = tokens.plain(record["prompt"]) if "prompt" in record else []
             answer = tokens.plain(record["completion" if "prompt" in record else "text"])
@@ -82,6 +116,8 @@ class CausalModelling(_TextTask):
                     )
                 turns.append((text[len(done) :], learnt))
                 done = text
+            if len(turns) > 2 * self._length + 2:  # the rest is cut off in any case
+                break
         return turns
 
 
@@ -90,9 +126,9 @@ class SequenceToSequence(_TextTask):
         rows = [self._tokens.framed(r["completion"], self._length, target=True) for r in records]
         start = getattr(self._settings, "decoder_start_token_id", None)
         start = self._tokens.start if start is None else start
-        shifted = _padded([[start, *row[:-1]] for row in rows], self._tokens.padding)
+        shifted = self._padded([[start, *row[:-1]] for row in rows], self._tokens.padding)
         inputs = self._encoder_inputs([record["prompt"] for record in records])
-        return inputs | {"decoder_input_ids": shifted}, _padded(rows, IGNORED)
+        return inputs | {"decoder_input_ids": shifted}, self._padded(rows, IGNORED)
 
     def remarks(self, records: list[Record]) -> Counter[str]:
         cut = sum(self._too_long(r["prompt"]) or self._too_long(r["completion"]) for r in records)
@@ -111,8 +147,3 @@ class TextClassification(_TextTask):
 
     def remarks(self, records: list[Record]) -> Counter[str]:
         return Counter({self._cut: sum(self._too_long(record["text"]) for record in records)})
-
-
-def _padded(rows: list[list[Any]], filler: int) -> Tensor:
-    width = max(1, *map(len, rows))
-    return torch.tensor([row + [filler] * (width - len(row)) for row in rows])

@@ -1,5 +1,7 @@
 """A Hugging Face tokenizer, or plain bytes, behind one interface."""
 
+from bisect import bisect_left
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,10 @@ class Bytes:
         """Return the ids of the text alone."""
         return list(text.encode())
 
+    def joined(self, parts: list[tuple[str, bool]]) -> list[tuple[list[int], bool]]:
+        """Return the ids of the parts' whole text, with the mark of the part that each ends in."""
+        return [(self.plain(text), mark) for text, mark in parts]
+
     def framed(self, text: str, most: int | None = None, target: bool = False) -> list[int]:
         """Return at most so many ids, with the special ones that an encoder expects."""
         return [*self.plain(text)[: most and most - 1], BOUNDARY]
@@ -52,6 +58,15 @@ class Tokenizer(Bytes):
 
     def plain(self, text: str) -> list[int]:
         return self._own(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def joined(self, parts: list[tuple[str, bool]]) -> list[tuple[list[int], bool]]:
+        if not self._own.is_fast:
+            return super().joined(parts)
+        texts, marks = zip(*parts, strict=True)
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        found, ends = self._own("".join(texts), **options), list(accumulate(map(len, texts)))
+        places = (bisect_left(ends, end) for _, end in found["offset_mapping"])
+        return [([token], marks[n]) for token, n in zip(found["input_ids"], places, strict=True)]
 
     def framed(self, text: str, most: int | None = None, target: bool = False) -> list[int]:
         given = {"text_target" if target else "text": text}
