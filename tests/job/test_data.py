@@ -90,7 +90,8 @@ def test_any_text_survives_every_format(tmp_path_factory, texts):
     )
     for name, content in zip(("a.csv", "a.tsv", "a.jsonl", "a.json"), contents, strict=True):
         (folder / name).write_text(content)
-        assert [r["text"] for r in load(folder / name).train] == [row["text"] for row in rows]
+        found = load(folder / name, "data.quotes=true")
+        assert [r["text"] for r in found.train] == [row["text"] for row in rows]
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \n\n"])

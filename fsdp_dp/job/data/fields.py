@@ -52,7 +52,7 @@ class Fields:
         return record
 
     def _person(self, value: Any, place: str) -> str:
-        """Return one id for all its spellings. Two people as one are safe, and one as two is not."""
+        """Return one id for all its spellings. Two people as one are safe; one as two is not."""
         name = _name(value, place)
         plain = unicodedata.normalize("NFKC", name).casefold()
         if number := re.fullmatch(r"0*(\d+)(\.0*)?", plain):

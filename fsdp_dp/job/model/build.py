@@ -49,7 +49,7 @@ class Model:
         # transformers' own description of the model, if it is one of theirs.
         self.settings: Any = self._base.config if hasattr(self._base, "save_pretrained") else None
         if self.settings is not None:
-            self.settings.architectures = [type(self.module).__name__]
+            self._base.config.architectures = [type(self.module).__name__]
         if config.lora.rank:
             self.module = self._with_adapters()
 
