@@ -1,6 +1,7 @@
 """The `fsdp-dp` command. It imports what a command needs only once that is chosen."""
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -13,6 +14,8 @@ from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, JobError, Stopped, sentence
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal cannot show ε
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)  # argparse takes no override after an option
     if rest and (not hasattr(arguments, "overrides") or any(r.startswith("-") for r in rest)):

@@ -24,7 +24,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Fields:
     def __init__(self, reading: Reading) -> None:
         self._reading, labels = reading, reading.config.label_names
-        self._labels = {label.casefold(): number for number, label in enumerate(labels)}
+        self._labels = {_folded(label): number for number, label in enumerate(labels)}
         # A number is a label's place only where no label is itself a number.
         named = not any(re.fullmatch(r"-?\d+", label) for label in labels)
         self._places = {str(number): number for number in range(len(labels)) if named}
@@ -54,14 +54,14 @@ class Fields:
     def _person(self, value: Any, place: str) -> str:
         """Return one id for all its spellings. Two people as one are safe; one as two is not."""
         name = _name(value, place)
-        plain = unicodedata.normalize("NFKC", name).casefold()
+        plain = _folded(name)
         if number := re.fullmatch(r"0*(\d+)(\.0*)?", plain):
             plain = number[1]
         self._reading.notes["ids read with no regard to case or leading zeros"] += plain != name
         return plain
 
     def _label(self, value: Any, place: str) -> int:
-        name = _name(value, place).casefold()
+        name = _folded(_name(value, place))
         if name in self._labels:
             return self._labels[name]
         if name not in self._places:
@@ -69,6 +69,10 @@ class Fields:
             raise JobError(f"{place} is not one of {key}; declare every label, which is public")
         self._reading.notes["labels read as places in data.labels, from 0"] += 1
         return self._places[name]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _text(value: Any, place: str) -> str:
