@@ -5,7 +5,6 @@ import contextlib
 import gzip
 import io
 import os
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,6 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_FAULT = re.compile("[\0\udfff]")
 _MARK_FAULT = "fsdp_dp.mark"  # a decoder reads ahead, so its own error would not tell the line
 codecs.register_error(_MARK_FAULT, lambda error: ("\udfff", error.end))  # type: ignore[attr-defined]
 
@@ -53,9 +51,9 @@ def pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
         encoding = marked or ("utf-8" if start.startswith(codecs.BOM_UTF8) else encoding or "utf-8")
         text, number = io.TextIOWrapper(file, encoding, _MARK_FAULT), 1
         while piece := text.readline(2 * MOST_CHARACTERS):
-            if fault := _FAULT.search(piece):
+            if "\0" in piece or "\udfff" in piece:
                 cause = f"not valid {encoding.upper()}"
-                if fault[0] == "\0":
+                if "\0" in piece:
                     cause = (
                         "holds a NUL byte, as binary files and UTF-16 without a byte-order mark do"
                     )

@@ -80,7 +80,7 @@ def _text(value: Any, place: str) -> str:
         raise JobError(f"{place} must be text, got {kind(value)}; save it as a string")
     if len(value) > MOST_CHARACTERS:
         raise too_long(place)
-    if _SURROGATE.search(value):
+    if not value.isascii() and _SURROGATE.search(value):
         raise JobError(f"{place} holds half of a surrogate pair; repair or remove it")
     return value.replace("\r\n", "\n")
 

@@ -28,6 +28,7 @@ class Reading:
     held_out: bool = False
     form: str = ""  # such as "CSV with semicolons"
     notes: Counter[str] = field(default_factory=Counter)
+    _latest: tuple[list[Any], dict[str, int]] | None = None  # a mapping's keys, and their places
 
     def has_columns(self, names: Iterable[str]) -> bool:
         return set(map(plain, self.columns.values())) <= set(map(plain, names))
@@ -52,8 +53,10 @@ class Reading:
         if not isinstance(row, Mapping):
             wanted = ", ".join(self.columns.values())
             raise JobError(f"{place}: expected an object with {wanted}, got {kind(row)}")
-        values = list(row.values())
-        return Row(place, {key: values[i] for key, i in self.find(row, place).items()})
+        names = list(row)
+        if self._latest is None or self._latest[0] != names:
+            self._latest = names, self.find(names, place)
+        return Row(place, {key: row[names[i]] for key, i in self._latest[1].items()})
 
     def missing(self, key: str, names: Iterable[str], place: str) -> JobError:
         wanted = self.columns[key]

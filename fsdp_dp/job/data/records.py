@@ -81,4 +81,4 @@ def _bytes(value: Any) -> bytes:
         return value.tobytes()
     if isinstance(value, bytes):
         return value
-    return (value if isinstance(value, str) else json.dumps(value)).encode()
+    return (json.dumps(value) if isinstance(value, list) else str(value)).encode()

@@ -32,7 +32,7 @@ def read_table(path: Path, reading: Reading) -> Rows:
                 f"{place}: it has {len(cells)} fields, and the header {width}; put quotes around a "
                 "field that holds the delimiter or a line break, and remove what is no record"
             )
-        elif width > 1 and all(plain(a) == b for a, b in zip(cells, names, strict=False)):
+        elif width > 1 and cells[:width] == header[:width]:
             raise JobError(f"{place}: the header is repeated; remove it")
         elif reading.config.quotes is None and _may_be_several(
             cells, dialect["delimiter"], reading
