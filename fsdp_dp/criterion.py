@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_dp import check
 from fsdp_dp.clipping.anchor import Call, trace_to_model
 from fsdp_dp.clipping.probe import Schedule, kept_examples, live_rows, rounds_for
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import widen
 from fsdp_dp.trees import map_tensors, tensors_in
+
+_WITH_CRITERION = ("ghost", "ghost_fsdp")
+_WITHOUT_CRITERION = ("hooks", "functorch", "ew")
 
 
 class PrivateCriterion:
@@ -146,3 +150,20 @@ class PrivateCriterion:
                         "make each loss a function of its own example, with the examples first, "
                         "and mask with ignore_index instead of selecting rows"
                     )
+
+
+def criterion_to_return(
+    criterion: Callable[..., Tensor] | None, mode: str | None
+) -> Callable[..., Tensor] | None:
+    """Return the loss that `make_private` wraps, as Opacus' `grad_sample_mode` has it."""
+    if mode is not None:
+        check.choice("grad_sample_mode", mode, _WITH_CRITERION + _WITHOUT_CRITERION)
+    if mode in _WITHOUT_CRITERION:
+        return None
+    if criterion is None:
+        return nn.CrossEntropyLoss() if mode in _WITH_CRITERION else None
+    if isinstance(criterion, type) or not callable(criterion):
+        raise TypeError(
+            f"criterion must be a loss such as nn.CrossEntropyLoss(), got {criterion!r}"
+        )
+    return criterion.original if isinstance(criterion, PrivateCriterion) else criterion

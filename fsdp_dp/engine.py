@@ -12,7 +12,6 @@ import numbers
 import os
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ from fsdp_dp import check
 from fsdp_dp.checkpoint import contents
 from fsdp_dp.checkpoint.progress import Progress
 from fsdp_dp.clipping.options import Bounds, choose_style
-from fsdp_dp.criterion import PrivateCriterion
+from fsdp_dp.criterion import PrivateCriterion, criterion_to_return
 from fsdp_dp.explain import describe
 from fsdp_dp.mechanism import Mechanism
 from fsdp_dp.optimizer import (
@@ -43,15 +42,11 @@ from fsdp_dp.privacy import accounting, record
 from fsdp_dp.privacy.account import ROUNDED, ROUNDED_UNACCEPTED, SEEDED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.budget import Budget
 from fsdp_dp.privacy.epochs import Epochs, read_loader, selection
-from fsdp_dp.privacy.history import Gaussian, History
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.ledger import Ledger
 from fsdp_dp.privacy.loader import PrivateLoader
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.sampling import FixedSampler, PoissonSampler
-
-_WITH_CRITERION = ("ghost", "ghost_fsdp")
-_WITHOUT_CRITERION = ("hooks", "functorch", "ew")
 
 _ROUNDING = (
     "A half-precision reduce_dtype rounds the sums before the noise, so one example can move them "
@@ -186,7 +181,7 @@ class PrivacyEngine:
             max_physical_batch_size = check.count(
                 "max_physical_batch_size", max_physical_batch_size
             )
-        criterion = _criterion_to_return(criterion, grad_sample_mode)
+        criterion = criterion_to_return(criterion, grad_sample_mode)
         sampling = poisson_sampling, sample_rate, user_ids, max_records_per_user
         layout, data_loader, epochs = _examine(module, data_loader, *sampling)
         if epochs.users and (max_physical_batch_size or epochs.users.cap) < epochs.users.cap:
@@ -311,13 +306,6 @@ class PrivacyEngine:
         total = check.count("steps", steps) if epochs is None else check.count("epochs", epochs)
         total *= 1 if epochs is None else epoch.batches
 
-        def history_at(sigma: float) -> History:
-            if epoch.sample_rate is None:
-                step, count = Gaussian(sigma, 1.0), epoch.cost * -(-total // epoch.batches)
-            else:
-                step, count = Gaussian(sigma, epoch.sample_rate), total
-            return self._account.history + Counter({step: count})
-
         require_agreement(layout.ranks, {"the privacy target": (target, delta, total)})
         spent = accounting.epsilon(self._account.history, delta, self._accountant).value
         if spent >= target:
@@ -325,7 +313,9 @@ class PrivacyEngine:
                 f"this engine has already spent ε = {spent:.4g}, so target_epsilon = {target} "
                 "leaves nothing; raise the target"
             )
-        sigma = accounting.calibrate(target, delta, self._accountant, history_at)
+        sigma = accounting.calibrate(
+            target, delta, self._accountant, lambda s: self._account.history + epoch.price(s, total)
+        )
         return self.make_private(
             module=module,
             data_loader=data_loader,
@@ -416,7 +406,7 @@ class PrivacyEngine:
             self._loaded[module] = progress
         elif progress is not None and run.mechanism is not None:
             progress.resume(run.mechanism, run.key)
-            _warn_of_other_noise(progress, run.mechanism)
+            progress.warn_of_other_noise(run.mechanism)
         return found
 
     def explain(self) -> None:
@@ -484,20 +474,6 @@ def _mechanism_of(module: nn.Module) -> Mechanism | None:
     return _MECHANISMS[module]() if module in _MECHANISMS else None
 
 
-def _warn_of_other_noise(progress: Progress, mechanism: Mechanism) -> None:
-    theirs, ours = (
-        progress.first_noise_multiplier,
-        mechanism.schedule_state()["noise_multiplier"][0],
-    )
-    if abs(theirs - ours) > 1e-6 * ours:
-        warnings.warn(
-            f"The checkpoint's run had noise multiplier {theirs:.4g}, and this one goes on with "
-            f"{ours:.4g}. ε counts both. For a target ε to count what the checkpoint has spent, "
-            "load it before make_private_with_epsilon.",
-            stacklevel=3,
-        )
-
-
 def _rounds(setting: Precision, ranks: Ranks, unaccepted: bool = False) -> bool:
     """Tell whether sums are rounded before the noise, and, if asked, without the user's consent."""
     rounded = setting.reduce_dtype != "float32" and ranks.size > 1
@@ -518,19 +494,3 @@ def _examine(
     layout = Layout(module)
     loader = loader.original if isinstance(loader, PrivateLoader) else loader
     return layout, loader, read_loader(loader, layout.ranks, *sampling)
-
-
-def _criterion_to_return(
-    criterion: Callable[..., Tensor] | None, mode: str | None
-) -> Callable[..., Tensor] | None:
-    if mode is not None:
-        check.choice("grad_sample_mode", mode, _WITH_CRITERION + _WITHOUT_CRITERION)
-    if mode in _WITHOUT_CRITERION:
-        return None
-    if criterion is None:
-        return nn.CrossEntropyLoss() if mode in _WITH_CRITERION else None
-    if isinstance(criterion, type) or not callable(criterion):
-        raise TypeError(
-            f"criterion must be a loss such as nn.CrossEntropyLoss(), got {criterion!r}"
-        )
-    return criterion.original if isinstance(criterion, PrivateCriterion) else criterion

@@ -30,9 +30,16 @@ class Progress(NamedTuple):
     steps: int
     team: Team
 
-    @property
-    def first_noise_multiplier(self) -> float:
-        return self.saved["schedule"]["noise_multiplier"][0]
+    def warn_of_other_noise(self, mechanism: Mechanism) -> None:
+        states = self.saved["schedule"], mechanism.schedule_state()
+        theirs, ours = (state["noise_multiplier"][0] for state in states)
+        if abs(theirs - ours) > 1e-6 * ours:
+            warnings.warn(
+                f"The checkpoint's run had noise multiplier {theirs:.4g}, and this one goes on "
+                f"with {ours:.4g}. ε counts both. For a target ε to count what the checkpoint has "
+                "spent, load it before make_private_with_epsilon.",
+                stacklevel=3,
+            )
 
     def resume(self, mechanism: Mechanism, key: Key | None) -> None:
         """Have `mechanism` go on from here."""

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import warnings
+from collections import Counter
 from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -23,6 +24,7 @@ from torch.utils.data import (
 
 from fsdp_dp import check
 from fsdp_dp.parallel.ranks import Ranks
+from fsdp_dp.privacy.history import Gaussian
 from fsdp_dp.privacy.users import Users
 
 
@@ -50,6 +52,12 @@ class Epochs:
     def cost(self) -> int:
         """The worst-placed example's squared sensitivity over a pass, in units of the bound."""
         return self.copies**2 if self.copies_meet else self.copies
+
+    def price(self, sigma: float, steps: int) -> Counter[Gaussian]:
+        """Return what the ledger will charge for so many steps, one for each batch."""
+        if self.sample_rate is None:
+            return Counter({Gaussian(sigma, 1.0): self.cost * -(-steps // self.batches)})
+        return Counter({Gaussian(sigma, self.sample_rate): steps})
 
 
 def read_loader(
