@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class Model:
             raise JobError(f"{name} must return a torch.nn.Module, got {type(own).__name__}")
         else:
             self.module = own
-        self._base: Any = self.module
+        self._base: Any = cast(Any, self.module)
         # transformers' own description of the model, if it is one of theirs.
         self.settings: Any = self._base.config if hasattr(self._base, "save_pretrained") else None
         if self.settings is not None:
