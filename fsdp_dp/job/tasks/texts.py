@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_dp.job.data.fields import Record
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.schema import Config
+from fsdp_dp.job.schema import BYTE_TRANSFORMER, Config
 from fsdp_dp.job.tasks import padding
 from fsdp_dp.job.tasks.task import IGNORED, Batch
 from fsdp_dp.job.tasks.tokens import load_tokenizer
@@ -20,6 +20,7 @@ class _TextTask(abc.ABC):
     def __init__(self, config: Config, settings: Any) -> None:
         self._length, self._settings = config.data.max_length, settings
         self._width, self._half = 1, config.precision.checked().dtype != "float32"
+        self._foreign = settings is None and config.model.name != BYTE_TRANSFORMER
         limit = getattr(settings, "max_position_embeddings", None)
         if limit is not None and self._length > limit:
             raise JobError(f"data.max_length is {self._length}, but the model takes {limit}")
@@ -46,7 +47,7 @@ class _TextTask(abc.ABC):
                 "the model reads later tokens, so it would see what it is to predict; use a causal "
                 "model, or set another task"
             )
-        if found.sees_padding or self._settings is None:
+        if found.sees_padding or self._foreign:
             return f"every record is padded to {self._length} tokens, as the model may see padding"
         self._width = 1
         return None
