@@ -50,6 +50,7 @@ def nodes(tmp_path):
             ip(f"netns del {name}")
 
 
+@pytest.mark.slow
 def test_hsdp_on_two_nodes_gives_the_weights_of_one(pool, nodes, tmp_path):
     _, processes = nodes(2, "parallel.strategy=hsdp")
     statuses, outputs = zip(*map(finish, processes), strict=True)
@@ -60,6 +61,7 @@ def test_hsdp_on_two_nodes_gives_the_weights_of_one(pool, nodes, tmp_path):
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_off_ends_the_job_on_both(nodes, tmp_path):
     names, processes = nodes(1, "train.steps=100000")
     metrics = tmp_path / "nodes/metrics.jsonl"

@@ -70,6 +70,7 @@ def test_sigterm_saves_and_only_the_same_job_goes_on(expected, tmp_path, monkeyp
     torch.testing.assert_close(weights, expected[1], atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_ranks_are_killed_at_random_moments(expected, tmp_path):
     chance, kills = random.Random(0), 3
     launcher = [*TORCHRUN, f"--nproc-per-node={RANKS}", f"--max-restarts={kills}", "-m", "fsdp_dp"]
