@@ -402,9 +402,11 @@ class PrivacyEngine:
         more = noise_scheduler, grad_clip_scheduler
         run = self._run(path, module, optimizer, schedulers, more, scaler)
         found, progress = contents.load(path, run)
-        if progress is not None and run.mechanism is None:
+        if progress is None:
+            return found
+        if run.mechanism is None:
             self._loaded[module] = progress
-        elif progress is not None and run.mechanism is not None:
+        else:
             progress.resume(run.mechanism, run.key)
             progress.warn_of_other_noise(run.mechanism)
         return found

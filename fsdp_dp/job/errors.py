@@ -20,17 +20,21 @@ class Stopped(Exception):
         self.status = 128 + signal
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def sentence(error: Exception) -> str:
     if os.environ.get("FSDP_DP_TRACEBACK"):
         return "".join(traceback.format_exception(error))
     if isinstance(error, JobError | UnsupportedModelError | CheckpointError):
         return str(error)
     where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-    first_line = str(error).strip().partition("\n")[0]
-    if re.search(r"gloo/transport|NCCL|Dist\w+Error", f"{type(error).__name__} {first_line}"):
-        cause = re.sub(r"^\[.*?\] *", "", first_line).partition(". ")[0]
+    line = first_line(error)
+    if re.search(r"gloo/transport|NCCL|Dist\w+Error", f"{type(error).__name__} {line}"):
+        cause = re.sub(r"^\[.*?\] *", "", line).partition(". ")[0]
         return (
             f"contact with another rank was lost{where} ({cause}); see to its node and the "
             "network, or raise FSDP_DP_TIMEOUT if it is only slow"
         )
-    return f"{type(error).__name__}{where}: {first_line} (FSDP_DP_TRACEBACK=1 shows where)"
+    return f"{type(error).__name__}{where}: {line} (FSDP_DP_TRACEBACK=1 shows where)"

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdp_dp import torch_compat
 from fsdp_dp.job import plugins
-from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.errors import JobError, first_line
 from fsdp_dp.job.model.builtin import ByteTransformer, tanh_cnn
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, TANH_CNN, Config
 
@@ -145,7 +145,7 @@ class Model:
         try:
             return peft.get_peft_model(self.module, adapters)
         except ValueError as error:
-            raise JobError(f"lora.targets: {_first_line(error)}") from None
+            raise JobError(f"lora.targets: {first_line(error)}") from None
 
 
 def blocks(module: nn.Module) -> list[nn.Module]:
@@ -164,8 +164,4 @@ def loading(key: str, name: str) -> Iterator[Any]:
     try:
         yield transformers
     except (OSError, ValueError, ImportError) as error:
-        raise JobError(f"cannot load {key} = {name} for this task: {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+        raise JobError(f"cannot load {key} = {name} for this task: {first_line(error)}") from None
