@@ -1,6 +1,8 @@
-"""One training step each for non-private FSDP2, fsdp_dp and Opacus, on the same model."""
+"""One training step each without privacy, with fsdp_dp and with Opacus, on the same workload."""
 
+import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,89 +10,128 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import fsdp_dp
+from benchmarks.workloads import Workload
+from fsdp_dp.parallel.blocks import find_blocks
 
 Step = Callable[[], None]
 
-
-def non_private(model: nn.Module, tokens: Tensor, size: int, policy: MixedPrecisionPolicy) -> Step:
-    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
-    for block in [m for m in model.modules() if type(m).__name__.endswith("DecoderLayer")]:
-        fully_shard(block, mesh=mesh, mp_policy=policy)
-    fully_shard(model, mesh=mesh, mp_policy=policy)
-    cross_entropy = nn.CrossEntropyLoss()
-
-    def criterion(logits: Tensor, targets: Tensor, shape: torch.Size) -> Tensor:
-        return cross_entropy(logits.float(), targets)
-
-    return _step(model, _optimizer(model), criterion, _loader(tokens, size))
+STRATEGIES = ("fsdp", "ddp", "single")
 
 
-def ours(
-    model: nn.Module,
-    tokens: Tensor,
-    size: int,
-    policy: MixedPrecisionPolicy,
-    clipping: str = "flat",
-) -> Step:
-    return wrapped(fsdp_dp.FSDP2Wrapper(model, mp_policy=policy), tokens, size, clipping)
+@dataclass(frozen=True)
+class Setting:
+    workload: Workload
+    strategy: str
+    device: torch.device
+    bf16: bool = False
+
+    @property
+    def policy(self) -> MixedPrecisionPolicy:
+        return MixedPrecisionPolicy(torch.bfloat16 if self.bf16 else None, torch.float32)
+
+    def model(self) -> nn.Module:
+        return self.workload.model(self.device)
+
+    def loader(self) -> DataLoader[Any]:
+        size, alone = self.workload.examples, self.strategy == "single"
+        data = self.workload.data(8 * size * (1 if alone else dist.get_world_size()))
+        return DataLoader(data, size, sampler=None if alone else DistributedSampler(data))
 
 
-def wrapped(model: nn.Module, tokens: Tensor, size: int, clipping: str = "flat") -> Step:
-    return _private_step(
-        fsdp_dp.PrivacyEngine(secure_mode=True), model, _loader(tokens, size), clipping
-    )
+def non_private(setting: Setting) -> Step:
+    model = setting.model()
+    if setting.strategy == "fsdp":
+        model = _sharded_by_block(model, setting)
+    elif setting.strategy == "ddp":
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return _step(setting, model, _optimizer(model), _plain_criterion, setting.loader())
 
 
-def opacus_fsdp(model: nn.Module, tokens: Tensor, size: int, policy: MixedPrecisionPolicy) -> Step:
+def ours(setting: Setting, **precision: str) -> Step:
+    model = setting.model()
+    if setting.strategy == "fsdp":
+        model = fsdp_dp.FSDP2Wrapper(model, mp_policy=setting.policy, precision=precision or None)
+    elif setting.strategy == "ddp":
+        model = fsdp_dp.DPDDP(model, precision=precision or None)
+    return _private_step(setting, fsdp_dp.PrivacyEngine(secure_mode=True), model, "ghost")
+
+
+def opacus(setting: Setting, way: str) -> Step:
+    """`way` is one of `OPACUS_WAYS[setting.strategy]`."""
     from opacus import PrivacyEngine
+    from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
     from opacus.utils.fsdp_utils import FSDP2Wrapper
 
-    model = FSDP2Wrapper(model, mp_policy=policy)
-    return _private_step(PrivacyEngine(), model, _loader(tokens, size))
+    model = setting.model()
+    if way == "its wrapper":
+        model = FSDP2Wrapper(model, mp_policy=setting.policy)
+    elif way == "by block":
+        model = _sharded_by_block(model, setting)
+    elif setting.strategy == "ddp":
+        model = DifferentiallyPrivateDistributedDataParallel(model)
+    mode = "ghost_fsdp" if setting.strategy == "fsdp" else way
+    return _private_step(setting, PrivacyEngine(), model, mode)
+
+
+OPACUS_WAYS = {
+    "fsdp": ("its wrapper", "by block"),
+    "ddp": ("ghost", "hooks"),
+    "single": ("ghost", "hooks"),
+}
+
+
+def _sharded_by_block(model: nn.Module, setting: Setting) -> nn.Module:
+    mesh = init_device_mesh(setting.device.type, (dist.get_world_size(),))
+    for module in [*find_blocks(model), model]:
+        fully_shard(module, mesh=mesh, mp_policy=setting.policy)
+    return model
 
 
 def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
 
 
-def _loader(tokens: Tensor, size: int) -> DataLoader[Any]:
-    return DataLoader(tokens, batch_size=size, sampler=DistributedSampler(tokens))
+def _plain_criterion(logits: Tensor, targets: Tensor, shape: object = None) -> Tensor:
+    return nn.functional.cross_entropy(logits.float(), targets)
 
 
-def _private_step(
-    engine: Any, model: nn.Module, loader: DataLoader[Any], clipping: str = "flat"
-) -> Step:
-    # Fixed batches, so that every contender's every step has the same size.
-    private = engine.make_private(
+def _private_step(setting: Setting, engine: Any, model: nn.Module, mode: str) -> Step:
+    optimizer, clipping = _optimizer(model), setting.workload.clipping
+    count = len(optimizer.param_groups[0]["params"])
+    model, optimizer, *criterion, loader = engine.make_private(
         module=model,
-        optimizer=_optimizer(model),
+        optimizer=optimizer,
         criterion=nn.CrossEntropyLoss(),
-        data_loader=loader,
+        data_loader=setting.loader(),
         noise_multiplier=1.0,
-        max_grad_norm=1.0,
-        poisson_sampling=False,
-        grad_sample_mode="ghost_fsdp",
+        max_grad_norm=1.0 if clipping == "flat" else [count**-0.5] * count,
+        poisson_sampling=False,  # so that every contender's every step has the same size
+        grad_sample_mode=mode,
         clipping=clipping,
     )
-    return _step(*private)
+    return _step(setting, model, optimizer, next(iter(criterion), _plain_criterion), loader)
 
 
-def _step(model: nn.Module, optimizer: Any, criterion: Any, loader: DataLoader[Any]) -> Step:
-    device = next(model.parameters()).device
-
-    def forever() -> Iterator[Tensor]:
+def _step(
+    setting: Setting, model: nn.Module, optimizer: Any, criterion: Any, loader: DataLoader[Any]
+) -> Step:
+    def forever() -> Iterator[list[Tensor]]:
         while True:
             yield from loader
 
-    batches = forever()
+    batches, lowered = forever(), setting.bf16 and setting.strategy != "fsdp"
 
     def step() -> None:
-        tokens = next(batches).to(device)
-        logits = model(tokens[:, :-1].contiguous()).logits
-        loss = criterion(logits.flatten(0, 1), tokens[:, 1:].flatten(), shape=logits.shape)
+        inputs, targets = (tensor.to(setting.device) for tensor in next(batches))
+        autocast = torch.autocast(setting.device.type, torch.bfloat16)
+        with autocast if lowered else contextlib.nullcontext():
+            logits = setting.workload.logits(model, inputs)
+        shape = {"shape": logits.shape} if logits.dim() > 2 else {}
+        loss = criterion(logits.flatten(0, -2), targets.flatten(), **shape)
         del logits
         loss.backward()
         optimizer.step()

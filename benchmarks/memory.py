@@ -32,3 +32,10 @@ def peak_bytes(step: Callable[[], object]) -> int:
         peak.bytes = 0
         step()
     return peak.bytes
+
+
+def peak_on_gpu(step: Callable[[], object]) -> int:
+    """Return the allocator's own peak, which includes the kernels' work space."""
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated()

@@ -1,122 +1,94 @@
-"""Times a private step beside non-private FSDP2 and Opacus, interleaved in one run.
+"""Times a private step beside a non-private one and Opacus', in turn within one run.
 
 torchrun --standalone --nproc-per-node 2 -m benchmarks.step_time
+python -m benchmarks.step_time --strategy single
 """
 
 import argparse
-import datetime
 import functools
 import gc
-import os
-import statistics
-import time
-import warnings
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from benchmarks import contenders
-from benchmarks.contenders import Step
-from benchmarks.memory import peak_bytes
+from benchmarks import contenders, harness
+from benchmarks.contenders import Setting
+from benchmarks.harness import say
+from benchmarks.memory import peak_bytes, peak_on_gpu
 from benchmarks.traffic import collectives
-from benchmarks.workloads import SIZES, Workload
-
-CONTENDERS = {
-    "non-private": contenders.non_private,
-    "fsdp_dp": contenders.ours,
-    "Opacus": contenders.opacus_fsdp,
-}
-WARM_UP = 3  # fsdp_dp probes its first two steps
+from benchmarks.workloads import SIZES, WORKLOADS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", default=["8x128", "2x1024", "lora-8x128"])
+    parser.add_argument("workloads", nargs="*", help=f"all by default: {', '.join(WORKLOADS)}")
+    parser.add_argument("--strategy", choices=contenders.STRATEGIES, default="fsdp")
     parser.add_argument("--size", choices=SIZES, default="small")
+    parser.add_argument("--examples", type=int, help="per rank, in place of the workload's own")
     parser.add_argument("--bf16", action="store_true")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--no-opacus", action="store_true")
+    parser.add_argument("--json", type=Path, help="append the rows, for benchmarks.chart")
     options = parser.parse_args()
+    if unknown := set(options.workloads) - WORKLOADS.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(WORKLOADS)}")
 
-    warnings.simplefilter("ignore")
-    device = rank_device()
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=datetime.timedelta(minutes=5))
-    hardware = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    say(f"{dist.get_world_size()} × {hardware}, torch {torch.__version__}, {vars(options)}\n")
-    say("| Workload | Contender | Step (ms) | Ratio | Collectives | Bytes | Peak memory |")
-    say("|---|---|---|---|---|---|---|")
-    for workload in map(Workload.parse, options.workloads):
-        compare(workload, options, device)
-    dist.destroy_process_group()
-
-
-def rank_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def compare(workload: Workload, options: argparse.Namespace, device: torch.device) -> None:
-    policy = MixedPrecisionPolicy(torch.bfloat16 if options.bf16 else None, torch.float32)
-    tokens = workload.tokens(options.size, 32 * workload.examples * dist.get_world_size())
-    steps: dict[str, Step] = {}
-    peaks: dict[str, int] = {}
-    for name, build in CONTENDERS.items():
-        if name == "Opacus" and options.no_opacus:
-            continue
-        if name == "fsdp_dp":
-            build = functools.partial(contenders.ours, clipping=workload.clipping)
-        gc.collect()
-        others = torch.cuda.memory_allocated() if device.type == "cuda" else 0
-        try:
-            step = build(workload.model(options.size, device), tokens, workload.examples, policy)
-            for _ in range(WARM_UP):
-                step()
-            steps[name] = step
-            if device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats()
-                step()
-                peaks[name] = torch.cuda.max_memory_allocated() - others
-            else:
-                peaks[name] = peak_bytes(step)
-        except Exception as error:
-            if name != "Opacus":
-                raise
-            say(f"| {workload} | {name} | fails: {str(error).splitlines()[0][:80]} | | | | |")
-
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(options.repeats):
-        for name, step in steps.items():
-            times[name].append(timed(step, device))
-    baseline = statistics.median(times["non-private"])
-    for name, step in steps.items():
-        median, calls = statistics.median(times[name]), collectives(step)
-        memory = f"{peaks[name] / peaks['non-private']:.2f}×"
-        say(
-            f"| {workload} | {name} | {1000 * median:.0f} | {median / baseline:.2f}× "
-            f"| {len(calls)} | {sum(size for _, size in calls):,} | {memory} |"
+    with harness.ranks() as device:
+        precision = "bf16" if options.bf16 else "fp32"
+        say(f"{harness.hardware(device)}, {options.strategy}, {precision}, {options.size} models\n")
+        harness.heading(
+            "Workload", "Contender", "Step (ms)", "Ratio", "Peak memory", "Collectives", "Bytes"
         )
+        for name in options.workloads or WORKLOADS:
+            workload = WORKLOADS[name].changed(options.size)
+            workload = workload.changed(examples=options.examples or workload.examples)
+            setting = Setting(workload, options.strategy, device, options.bf16)
+            for row in compare(setting, options.repeats, not options.no_opacus):
+                report(row | {"workload": workload.title}, options)
 
 
-def timed(step: Step, device: torch.device) -> float:
-    """Return the seconds until the slowest rank has finished `step`."""
+def compare(setting: Setting, repeats: int, with_opacus: bool) -> Iterator[dict[str, Any]]:
+    builders = {"non-private": contenders.non_private, "fsdp_dp": contenders.ours}
+    for way in contenders.OPACUS_WAYS[setting.strategy] if with_opacus else ():
+        builders[f"Opacus, {way}"] = functools.partial(contenders.opacus, way=way)
+    steps, peaks, on_gpu = {}, {}, setting.device.type == "cuda"
+    for name, build in builders.items():
+        gc.collect()
+        others = torch.cuda.memory_allocated() if on_gpu else 0
+        try:
+            step = harness.warmed_up(build(setting))
+        except Exception as error:
+            if not name.startswith("Opacus"):
+                raise
+            yield {"contender": name, "error": f"{type(error).__name__}: {error}"}
+            continue
+        steps[name], peaks[name] = step, peak_on_gpu(step) - others if on_gpu else peak_bytes(step)
+    for name, (seconds, ratio) in harness.in_turn(steps, repeats, setting.device).items():
+        calls = [] if setting.strategy == "single" else collectives(steps[name])
+        yield {
+            "contender": name,
+            "seconds": round(seconds, 4),
+            "ratio": round(ratio, 3),
+            "memory": round(peaks[name] / peaks["non-private"], 3),
+            "collectives": len(calls),
+            "bytes": sum(size for _, size in calls),
+        }
 
-    def all_done() -> float:
-        dist.all_reduce(done := torch.zeros(1, device=device))
-        done.item()
-        return time.perf_counter()
 
-    start = all_done()
-    step()
-    return all_done() - start
-
-
-def say(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line, flush=True)
+def report(row: dict[str, Any], options: argparse.Namespace) -> None:
+    if "error" in row:
+        row["error"] = row["error"].splitlines()[0][:100]
+        say(row["workload"], row["contender"], f"fails with {row['error']}", *[""] * 4)
+    else:
+        times = f"{1000 * row['seconds']:.0f}", f"{row['ratio']:.2f}×"
+        traffic = row["collectives"], f"{row['bytes']:,}"
+        say(row["workload"], row["contender"], *times, f"{row['memory']:.2f}×", *traffic)
+    if options.json and harness.is_first_rank():
+        with options.json.open("a", encoding="utf-8") as file:
+            print(json.dumps(row | {"strategy": options.strategy}, ensure_ascii=False), file=file)
 
 
 if __name__ == "__main__":

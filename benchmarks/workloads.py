@@ -1,73 +1,152 @@
 """The models and batches that the benchmarks run."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
-from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 SIZES = {
+    "micro": {"layers": 4, "width": 32, "mlp": 64, "heads": 2, "vocabulary": 64},
     "tiny": {"layers": 4, "width": 256, "mlp": 688, "heads": 4, "vocabulary": 2048},
     "small": {"layers": 4, "width": 512, "mlp": 1376, "heads": 8, "vocabulary": 8192},
     "1b": {"layers": 16, "width": 2048, "mlp": 8192, "heads": 32, "vocabulary": 32000},
 }
-VARIANTS = {
-    "lora": "LoRA",
-    "mixtral": "Mixtral",
-    "checkpointed": "checkpointed",
-    "per_layer": "per-layer clipping",
-}
+_CLASSES = 10
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Workload:
-    examples: int  # per rank
-    length: int
-    variants: tuple[str, ...] = ()
+    title: str
+    family: str = "llama"
+    examples: int = 8  # per rank
+    length: int = 128  # tokens, or an image's side
+    lora: bool = False
+    checkpointed: bool = False
+    clipping: str = "flat"
+    layers: int = 4
+    width: int = 512
+    mlp: int = 1376
+    heads: int = 8
+    vocabulary: int = 8192
 
-    @classmethod
-    def parse(cls, text: str) -> "Workload":
-        """Read `8x128`, or that behind any `VARIANTS`, such as `checkpointed-lora-8x128`."""
-        *variants, sizes = text.split("-")
-        if unknown := set(variants) - VARIANTS.keys():
-            raise ValueError(f"{min(unknown)} is not one of {', '.join(VARIANTS)}")
-        examples, length = sizes.split("x")
-        return cls(int(examples), int(length), tuple(variants))
+    def changed(self, size: str | None = None, **changes: Any) -> "Workload":
+        return dataclasses.replace(self, **(SIZES[size] if size else {}) | changes)
 
-    def __str__(self) -> str:
-        words = [VARIANTS[variant] for variant in self.variants] or ["Llama"]
-        return f"{', '.join(words)}, {self.examples} × {self.length}"
-
-    @property
-    def clipping(self) -> str:
-        return "per_layer" if "per_layer" in self.variants else "flat"
-
-    def model(self, size: str, device: torch.device) -> nn.Module:
+    def model(self, device: torch.device) -> nn.Module:
         torch.manual_seed(0)
-        shape = SIZES[size]
-        sizes = {
-            "vocab_size": shape["vocabulary"],
-            "hidden_size": shape["width"],
-            "intermediate_size": shape["mlp"],
-            "num_hidden_layers": shape["layers"],
-            "num_attention_heads": shape["heads"],
-            "num_key_value_heads": shape["heads"],
-            "max_position_embeddings": self.length,
-            "use_cache": False,
-        }
         with device:
-            if "mixtral" in self.variants:  # eight experts of half the width, two for each token
-                sizes["intermediate_size"] //= 2
-                model = MixtralForCausalLM(MixtralConfig(**sizes))
-            else:
-                model = LlamaForCausalLM(LlamaConfig(**sizes))
-        if "checkpointed" in self.variants:
+            model = _FAMILIES[self.family](self)
+        if self.checkpointed:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if "lora" not in self.variants:
+        if not self.lora:
             return model
         targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
         return get_peft_model(model, LoraConfig(r=16, target_modules=targets))
 
-    def tokens(self, size: str, examples: int) -> torch.Tensor:
-        return torch.randint(SIZES[size]["vocabulary"], (examples, self.length + 1))
+    def data(self, examples: int) -> TensorDataset:
+        if self.family in ("conv", "vit"):
+            images = torch.randn(examples, 3, self.length, self.length)
+            return TensorDataset(images, torch.randint(_CLASSES, (examples,)))
+        inputs, targets = torch.randint(self.vocabulary, (2, examples, self.length))
+        return TensorDataset(inputs, targets[:, 0] % _CLASSES if self.family == "bert" else targets)
+
+    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        if self.family == "t5":
+            return model(inputs, decoder_input_ids=inputs).logits
+        output = model(inputs)
+        return getattr(output, "logits", output)
+
+
+def _encoder_sizes(w: Workload) -> dict[str, Any]:
+    return {
+        "hidden_size": w.width,
+        "intermediate_size": 4 * w.width,
+        "num_hidden_layers": w.layers,
+        "num_attention_heads": w.heads,
+    }
+
+
+def _decoder_sizes(w: Workload) -> dict[str, Any]:
+    return _encoder_sizes(w) | {
+        "vocab_size": w.vocabulary,
+        "intermediate_size": w.mlp,
+        "num_key_value_heads": w.heads,
+        "max_position_embeddings": w.length,
+        "use_cache": False,
+    }
+
+
+def _llama(w: Workload) -> nn.Module:
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_decoder_sizes(w)))
+
+
+def _mixtral(w: Workload) -> nn.Module:
+    """Return eight experts of half the Llama's MLP width, two for each token."""
+    config = transformers.MixtralConfig(**_decoder_sizes(w) | {"intermediate_size": w.mlp // 2})
+    return transformers.MixtralForCausalLM(config)
+
+
+def _gpt2(w: Workload) -> nn.Module:
+    sizes = {"n_embd": w.width, "n_layer": w.layers, "n_head": w.heads}
+    config = transformers.GPT2Config(vocab_size=w.vocabulary, use_cache=False, **sizes)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def _bert(w: Workload) -> nn.Module:
+    sizes = _encoder_sizes(w) | {"vocab_size": w.vocabulary, "num_labels": _CLASSES}
+    return transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
+
+
+def _vit(w: Workload) -> nn.Module:
+    config = transformers.ViTConfig(image_size=w.length, num_labels=_CLASSES, **_encoder_sizes(w))
+    return transformers.ViTForImageClassification(config)
+
+
+def _t5(w: Workload) -> nn.Module:
+    sizes = {"d_model": w.width, "d_ff": 4 * w.width, "d_kv": w.width // w.heads}
+    config = transformers.T5Config(
+        vocab_size=w.vocabulary,
+        num_layers=w.layers // 2,  # in the encoder, and in the decoder
+        num_heads=w.heads,
+        use_cache=False,
+        **sizes,
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def _conv(w: Workload) -> nn.Module:
+    blocks = [
+        nn.Sequential(nn.Conv2d(d, p, 3, padding=1), nn.GroupNorm(8, p), nn.ReLU(), nn.MaxPool2d(2))
+        for d, p in ((3, 32), (32, 64), (64, 128), (128, 256))
+    ]
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(256 * (w.length // 16) ** 2, _CLASSES))
+
+
+_FAMILIES: dict[str, Callable[[Workload], Any]] = {
+    "llama": _llama,
+    "mixtral": _mixtral,
+    "gpt2": _gpt2,
+    "bert": _bert,
+    "vit": _vit,
+    "t5": _t5,
+    "conv": _conv,
+}
+
+WORKLOADS = {
+    "llama": Workload(title="Llama, 8 × 128"),
+    "long": Workload(title="Llama, 2 × 1024", examples=2, length=1024),
+    "lora": Workload(title="LoRA", lora=True),
+    "conv": Workload(title="Conv net", family="conv", examples=128, length=32),
+    "gpt2": Workload(title="GPT-2", family="gpt2"),
+    "bert": Workload(title="BERT", family="bert"),
+    "vit": Workload(title="ViT", family="vit", length=224),
+    "t5": Workload(title="T5", family="t5"),
+    "mixtral": Workload(title="Mixtral", family="mixtral"),
+    "checkpointed": Workload(title="Checkpointed Llama", checkpointed=True),
+    "per-layer": Workload(title="The same, per-layer", checkpointed=True, clipping="per_layer"),
+}

@@ -1,0 +1,93 @@
+"""Starts the ranks, and times steps in turn."""
+
+import contextlib
+import datetime
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from benchmarks.contenders import Step
+
+WARM_UP = 3  # fsdp_dp checks the model in its first two steps
+
+
+@contextlib.contextmanager
+def ranks() -> Iterator[torch.device]:
+    """Join the ranks that torchrun started, if it did, and yield this one's device."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+    else:
+        torch.set_num_threads(1)
+    if "RANK" not in os.environ:
+        yield device
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=datetime.timedelta(minutes=10))
+    yield device
+    dist.destroy_process_group()
+
+
+def hardware(device: torch.device) -> str:
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU core"
+    count = dist.get_world_size() if dist.is_initialized() else 1
+    return f"{count} × {name}, torch {torch.__version__}"
+
+
+def warmed_up(step: Step) -> Step:
+    for _ in range(WARM_UP):
+        step()
+    return step
+
+
+def in_turn(
+    steps: Mapping[str, Step], repeats: int, device: torch.device
+) -> dict[str, tuple[float, float]]:
+    """Return each step's median seconds, and the median of its ratio to the first in each round."""
+    rounds = [[_seconds(step, device) for step in steps.values()] for _ in range(repeats)]
+    return {
+        name: (
+            statistics.median(times[place] for times in rounds),
+            statistics.median(times[place] / times[0] for times in rounds),
+        )
+        for place, name in enumerate(steps)
+    }
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def say(*cells: object) -> None:
+    """Print a line, or a row of a table."""
+    if is_first_rank():
+        print(f"| {' | '.join(map(str, cells))} |" if len(cells) > 1 else cells[0], flush=True)
+
+
+def heading(*cells: str) -> None:
+    say(*cells)
+    say("|---" * len(cells) + "|")
+
+
+def _seconds(step: Step, device: torch.device) -> float:
+    """Return the time until the slowest rank has finished `step`."""
+
+    def all_done() -> float:
+        done = torch.zeros(1, device=device)
+        if dist.is_initialized():
+            dist.all_reduce(done)
+        done.item()
+        return time.perf_counter()
+
+    start = all_done()
+    step()
+    return all_done() - start
