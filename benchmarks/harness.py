@@ -31,7 +31,7 @@ def ranks() -> Iterator[torch.device]:
     if "RANK" not in os.environ:
         yield device
         return
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=datetime.timedelta(minutes=10))
     yield device
     dist.destroy_process_group()

@@ -72,6 +72,7 @@ def compare(setting: Setting, repeats: int, with_opacus: bool) -> Iterator[dict[
             "contender": name,
             "seconds": round(seconds, 4),
             "ratio": round(ratio, 3),
+            "peak": peaks[name],
             "memory": round(peaks[name] / peaks["non-private"], 3),
             "collectives": len(calls),
             "bytes": sum(size for _, size in calls),
@@ -84,8 +85,9 @@ def report(row: dict[str, Any], options: argparse.Namespace) -> None:
         say(row["workload"], row["contender"], f"fails with {row['error']}", *[""] * 4)
     else:
         times = f"{1000 * row['seconds']:.0f}", f"{row['ratio']:.2f}×"
+        memory = f"{row['peak'] / 1e6:.0f} MB, {row['memory']:.2f}×"
         traffic = row["collectives"], f"{row['bytes']:,}"
-        say(row["workload"], row["contender"], *times, f"{row['memory']:.2f}×", *traffic)
+        say(row["workload"], row["contender"], *times, memory, *traffic)
     if options.json and harness.is_first_rank():
         with options.json.open("a", encoding="utf-8") as file:
             print(json.dumps(row | {"strategy": options.strategy}, ensure_ascii=False), file=file)

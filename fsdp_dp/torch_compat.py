@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils import checkpoint
 
 from fsdp_dp.trees import tensors_in
@@ -40,6 +41,11 @@ def store_of(group: dist.ProcessGroup | None) -> dist.Store:
     return c10d._get_process_group_store(group or c10d._get_default_group())
 
 
+def sharded_like(whole: DTensor, local: Tensor) -> DTensor:
+    """Return `local` as a shard of `whole`'s kind, in a tenth of the time of `from_local`."""
+    return DTensor(local, whole._spec, requires_grad=False)
+
+
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
     """Return the live table of `module`'s direct parameters, in which FSDP2 swaps the entries."""
     return module._parameters
@@ -53,6 +59,15 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
 def is_batch_norm(module: nn.Module) -> bool:
     """Tell whether `module` is any of torch's batch norms, lazy and synchronised ones included."""
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def compiles_its_hooks(module: nn.Module) -> bool:
+    """Tell whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return compiles_its_hooks(module) or isinstance(module, torch._dynamo.OptimizedModule)
 
 
 def unwatched() -> AbstractContextManager[Any]:

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+_LEAVES = frozenset([type(None), bool, int, float, str])
+
 
 def children(tree: Any) -> dict[Any, Any] | None:
     """Return a container's entries by key, index or field name, and None for a leaf."""
@@ -41,6 +43,8 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
     """Yield the tensors in `tree`, in the order in which `map_tensors` visits them."""
     if isinstance(tree, Tensor):
         yield tree
+    elif type(tree) in _LEAVES:
+        return
     elif entries := children(tree):
         for entry in entries.values():
             yield from tensors_in(entry)

@@ -5,6 +5,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_dp import torch_compat
@@ -27,6 +29,15 @@ def count_in_the_store():
 
 def test_the_ranks_share_a_store(pool):
     assert pool.run(2, count_in_the_store) == [2, 2]
+
+
+def doubled_shard():
+    whole = distribute_tensor(torch.arange(3.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+    return torch_compat.sharded_like(whole, 2 * whole.to_local()).full_tensor().tolist()
+
+
+def test_a_local_tensor_becomes_a_shard(pool):
+    assert pool.run(2, doubled_shard) == [[0, 2, 4]] * 2
 
 
 def test_the_tables_are_live():

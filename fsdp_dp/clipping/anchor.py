@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fsdp_dp import torch_compat
+from fsdp_dp.clipping.inlet import Inlet
 from fsdp_dp.clipping.inputs import Sketch
 from fsdp_dp.clipping.replay import Recording
 from fsdp_dp.clipping.use import Use
@@ -50,7 +50,7 @@ class Call:
     loss_scale: float | None = None  # set by a scaler
     spoilt: list[Tensor] = field(default_factory=list)  # masks of examples that no scale can save
     # By their place among the output's tensors. None once its backward has begun.
-    outputs: dict[int, GradientEdge] | None = None
+    outputs: dict[int, Inlet] | None = None
     used: list[int] = field(default_factory=list)  # the places of those that the loss used
 
     def release(self) -> None:
@@ -88,7 +88,7 @@ class Anchors:
                     "gradient; return tensors, or tuples, lists, dicts or dataclasses of them"
                 )
             return output
-        call.outputs = {place: get_gradient_edge(tensor) for place, tensor in inner.values()}
+        call.outputs = {place: Inlet(tensor) for place, tensor in inner.values()}
         values = [widen(t.detach()) if widened else t.detach() for _, t in inner.values()]
         call.rounds_gradients = call.share is not None and any(v.dtype in HALF for v in values)
         for value in values if torch.float16 in call.dtypes and call.examples else ():

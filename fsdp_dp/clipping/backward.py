@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from fsdp_dp.clipping.anchor import Arrival, Call, loss_pairs_rows, second_backward
 from fsdp_dp.clipping.blocks import Blocks
@@ -15,6 +14,7 @@ from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.findings import Findings
 from fsdp_dp.clipping.general import general_gradients
 from fsdp_dp.clipping.graph import Branch, Graph
+from fsdp_dp.clipping.inlet import Inlet
 from fsdp_dp.clipping.mixing import MixingCheck
 from fsdp_dp.clipping.parameters import Parameters
 from fsdp_dp.clipping.probe import Probe, Schedule, rounds_for
@@ -221,7 +221,7 @@ def _branch(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:
                 "load-balancing `aux_loss`, cannot be split by example; pass the logits to the "
                 "criterion instead. If the model ends in squeeze(), name the dimension"
             )
-    return [edge for _, edge, _ in used], [gradient for _, _, gradient in used], call.chain
+    return [inlet for _, inlet, _ in used], [gradient for _, _, gradient in used], call.chain
 
 
 def _general_names(graph: Graph, uses: Sequence[Use]) -> list[str]:
@@ -251,5 +251,5 @@ def _alone(tape: Replayer, calls: list[Call], graph: Graph, example: int) -> Gra
             )
         with torch.enable_grad():
             outputs, chain = tape.replay(call, donors if example < graph.examples else None)
-            branches.insert(0, ([get_gradient_edge(output) for output in outputs], [], chain))
+            branches.insert(0, ([Inlet(output) for output in outputs], [], chain))
     return Graph(branches, graph.examples, tape.capture, tape.parameters)

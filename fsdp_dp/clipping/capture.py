@@ -15,7 +15,7 @@ from fsdp_dp.clipping.inputs import Inputs, Sketch
 from fsdp_dp.clipping.operations import COPIES, FILLED_UNSEEN, METADATA, READS, VIEWS
 from fsdp_dp.clipping.origins import Origins, Place, Source
 from fsdp_dp.clipping.parameters import still_sharded
-from fsdp_dp.clipping.routes import Routes
+from fsdp_dp.clipping.routes import FOLLOWED_ALWAYS, Routes
 from fsdp_dp.clipping.rules import RULES
 from fsdp_dp.clipping.state_guard import StateGuard
 from fsdp_dp.clipping.tables import ByIdentity
@@ -24,6 +24,7 @@ from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.trees import tensors_in
 
+_SEQUENCES, _PLAIN = (tuple, list), frozenset([int])
 _SET_ITEM = Tensor.__setitem__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
@@ -35,6 +36,7 @@ class Capture(TorchFunctionMode):
         super().__init__()
         self.origins, self.routes = origins, Routes(origins)
         self.listener: Listener | None = None
+        self.recomputes = False  # whether a backward may run a part of the forward again
         self._token = torch.empty(0, device="cpu", requires_grad=True)
         self._guard = guard
         self._uses: list[Use] = []
@@ -46,6 +48,8 @@ class Capture(TorchFunctionMode):
         self.derivable = False  # its result could be traced, as a function of shared tensors
         self._all_shared = False
         self._operands: list[Tensor] = []
+        self._tables = origins.table.entries, *self.routes.tables
+        self._special = {*guard.checks, *READS, _GET_DATA, *FOLLOWED_ALWAYS}
 
     @property
     def sketch(self) -> Sketch:
@@ -78,7 +82,8 @@ class Capture(TorchFunctionMode):
         self.finish(None)
         self.sketch = inputs.sketch
         self.routes.python_saw_data = inputs.has_numbers
-        self._from_arguments = ByIdentity[bool]() if first_steps else None
+        probed = first_steps and any(t.dim() and len(t) > 1 for t in inputs.tensors)
+        self._from_arguments = ByIdentity[bool]() if probed else None
         for tensor in inputs.tensors:
             if not tensor.requires_grad and inputs.is_shared(tensor):
                 self.origins.add(tensor)
@@ -119,7 +124,7 @@ class Capture(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in METADATA:
+        if func in METADATA or (func not in self._special and self._all_unknown(args, kwargs)):
             return func(*args, **kwargs)
         if (check := self._guard.checks.get(func)) and not self._standardises_a_weight(func, args):
             check(*args, **kwargs)
@@ -128,7 +133,7 @@ class Capture(TorchFunctionMode):
             result, shared = func(*args, **kwargs), False
         else:
             origins = [self.origins.of(operand) for operand in operands]
-            shared = None not in origins
+            shared = all(origins)
             if torch.is_grad_enabled() and any(origin and origin.sources for origin in origins):
                 result = self._run_on_traced(func, args, kwargs, operands, shared)
             else:
@@ -144,6 +149,19 @@ class Capture(TorchFunctionMode):
                 self._from_arguments.put(tensor, True)
         return result
 
+    def _all_unknown(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Tell quickly that an operation has an operand, and none that any table holds."""
+        if not args or self._from_arguments is not None or not isinstance(args[0], Tensor):
+            return False
+        known, routed, moved, pieces = self._tables
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            key = id(value)
+            if key in known or key in routed or key in moved or key in pieces:
+                return False
+            if isinstance(value, _SEQUENCES) and not _PLAIN.issuperset(map(type, value)):
+                return False
+        return True
+
     def _standardises_a_weight(self, func: Any, args: Sequence[Any]) -> bool:
         return func is F.batch_norm and args[1] is None and self.origins.of(args[0]) is not None
 
@@ -152,6 +170,7 @@ class Capture(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.register_hook and args[0].grad_fn and not _is_fsdps(args[-1]):
             self.origins.add(args[0])  # tracing it would take its gradient around the hook
+        self.recomputes = self.recomputes or torch_compat.saved_tensors_are_hooked()
         sources = self.origins.joint_sources(operands) if shared else ()
         self.derivable, self._all_shared, self._operands = bool(sources), shared, operands
         try:
@@ -223,7 +242,7 @@ def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, _SEQUENCES):
             found += _operands(value, {})
     return found
 

@@ -5,32 +5,48 @@ import itertools
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, Target, formed, matrix, wide_bmm
-from fsdp_dp.precision.dtypes import widen
+from fsdp_dp.clipping.parts import (
+    Factors,
+    Formed,
+    Lookups,
+    Part,
+    Product,
+    Target,
+    formed,
+    in_order,
+    matrix,
+)
+from fsdp_dp.clipping.products import Grams, add_weighted, norm_terms
+from fsdp_dp.parallel.room import Room
+from fsdp_dp.precision.dtypes import wide
 
-# The least normal fp32 number, with a margin that keeps four digits of a trusted norm.
-_UNDERFLOW = 1e-31
 
+class Squares:
+    """The terms of the examples' squared norms, which a few operations then sum all at once."""
 
-class Grams:
-    """The last few Gram matrices, so that layers with one input, such as q, k and v, share it.
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._roots: list[Tensor] = []  # (B, k), still to be squared
+        self._terms: list[Tensor] = []  # (2, B, k), and their magnitudes
 
-    Matrices are known by their address, so they must all outlive this object.
-    """
+    def add_values(self, values: Tensor) -> None:
+        """Add the squares of (B, p, d), row by row: one long fp32 sum would drift."""
+        roots = values[..., 0] if values.shape[2] == 1 else torch.linalg.vector_norm(values, dim=2)
+        self._roots.append(roots.to(self._device))
 
-    def __init__(self) -> None:
-        self._recent: dict[object, Tensor] = {}
+    def add_terms(self, terms: Tensor) -> None:
+        self._terms.append(terms.to(self._device))
 
-    def of(self, rows: Tensor) -> Tensor:
-        key = (rows.data_ptr(), rows.shape, rows.stride(), rows.dtype)
-        gram = self._recent.pop(key, None)
-        if gram is None:
-            rows = rows if rows.is_cuda else widen(rows)
-            gram = wide_bmm(rows, rows.mT)
-        self._recent[key] = gram
-        if len(self._recent) > 3:
-            del self._recent[next(iter(self._recent))]
-        return gram
+    def total(self) -> Tensor:
+        """Return (2, B): each example's squared norm, and the sum of the magnitudes of its terms.
+
+        Where the second is much the larger, the terms cancelled or underflowed, and the first is
+        unreliable.
+        """
+        if not self._roots:
+            return torch.cat(self._terms, 2).sum(2)
+        squares = torch.cat(self._roots, 1).square_().sum(1).expand(2, -1)
+        return squares + torch.cat(self._terms, 2).sum(2) if self._terms else squares
 
 
 class ExampleGradients:
@@ -39,7 +55,7 @@ class ExampleGradients:
     def __init__(self, shape: tuple[int, int]) -> None:
         self._shape = shape
         self._formed: Tensor | None = None
-        self._factors: list[Factors] = []
+        self._factors: list[Product] = []
         self._lookups: list[Lookups] = []
 
     def add(self, part: Part) -> None:
@@ -77,70 +93,72 @@ class ExampleGradients:
         first, *others = (formed(part, self._shape) for part in parts)
         return sum(others, first)
 
-    def squared_norms(self, grams: Grams) -> tuple[Tensor, Tensor]:
-        """Return each example's squared norm, and the sum of the magnitudes of its terms.
-
-        Where the second is much the larger, the terms cancelled or underflowed, and
-        the first is unreliable.
-        """
+    def measure(self, squares: Squares, grams: Grams) -> None:
         if self._formed is not None:
-            squares = _squared_norms(self._formed)
-            return squares, squares
-        if not self._factors:
-            squares = _squared_norms(self._lookups[0].rows)
-            return squares, squares
-        factors = self._factors[0]
-        left, right = grams.of(factors.left), grams.of(factors.right)
-        terms = left * right
-        squares, magnitudes = terms.sum((1, 2)), terms.abs_().sum((1, 2))
-        # What underflowed in one Gram matrix would have been multiplied by the other.
-        traces = (left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1)
-        magnitudes.add_(traces, alpha=_UNDERFLOW * left.shape[1] * max(self._shape))
+            squares.add_values(self._formed)
+        for product in self._factors:
+            terms = [norm_terms(some.left, some.right, grams) for _, some in product.runs()]
+            squares.add_terms(torch.cat(terms, 1) if len(terms) > 1 else terms[0])
         for lookups in self._lookups:
-            own = _squared_norms(lookups.rows)
-            squares += own + 2 * lookups.inner_products(factors)
-            magnitudes += own
-        return squares, magnitudes
+            squares.add_values(lookups.rows)
+            for product in self._factors:
+                cross = 2 * lookups.inner_products(product.whole())
+                squares.add_terms(torch.stack([cross, torch.zeros_like(cross)])[..., None])
 
     def form_one(self, example: int) -> Tensor:
         """Return one example's gradient, (p, d), in float64."""
         if self._formed is not None:
             return self._formed[example].double()
-        device = (self._factors[0].left if self._factors else self._lookups[0].rows).device
-        gradient = torch.zeros(self._shape, dtype=torch.float64, device=device)
-        for factors in self._factors:
-            gradient.addmm_(factors.left[example].double().T, factors.right[example].double())
+        factors = self._factors_of(example)
+        gradient = (factors[0][0] if factors else self._lookups[0].rows).new_zeros(
+            self._shape, dtype=torch.float64
+        )
+        for left, right in factors:
+            gradient.addmm_(left.T, right)
         for lookups in self._lookups:
             gradient.index_add_(0, lookups.ids[example], lookups.rows[example].double())
         return gradient
 
     def size_of_terms(self, example: int) -> float:
         """Return a bound on the terms that `form_one` sums, to which its rounding error is due."""
-        return sum(
-            float(f.left[example].double().norm() * f.right[example].double().norm())
-            for f in self._factors
-        )
+        return sum(float(left.norm() * right.norm()) for left, right in self._factors_of(example))
 
     def only(self, examples: Tensor) -> "ExampleGradients":
         """Return the gradients of the examples with these indices."""
         some = ExampleGradients(self._shape)
         some._formed = None if self._formed is None else self._formed[examples]
-        some._factors = [Factors(f.left[examples], f.right[examples]) for f in self._factors]
+        some._factors = [product.pick(examples) for product in self._factors]
         some._lookups = [Lookups(k.ids[examples], k.rows[examples]) for k in self._lookups]
         return some
 
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        """Return Σ weights[b] · gradient[b], (p, d), in the wide dtype."""
+    def add_weighted(self, weights: Tensor, room: Room, start: int) -> None:
+        """Add Σ weights[b] · gradient[b] to `room` from `start` on, in place where it can be."""
         if self._formed is not None:
-            return (weights.to(self._formed) @ self._formed.flatten(1)).view(self._shape)
-        if self._factors:
-            total = self._factors[0].weighted_sum(weights.to(self._factors[0].left.device))
-        else:
-            total = self._lookups[0].rows.new_zeros(self._shape)
+            room.add(start, weights.to(self._formed) @ self._formed.flatten(1))
+            return
+        view = out = room.matrices(start, self._shape)
+        if view is not None and self._lookups and len(view) > 1:
+            out = None
+
+        def fit(like: Tensor) -> Tensor:
+            if out is not None and out.device == like.device:
+                return out
+            return like.new_zeros(1, *self._shape, dtype=wide(like.dtype))
+
+        for product in self._factors:
+            for some, factors in product.runs():
+                out, own = fit(factors.left), weights if some is None else weights[some]
+                add_weighted(out, factors.left, factors.right, own.to(out.device))
         for lookups in self._lookups:
+            out = fit(lookups.rows)
             rows = lookups.rows * weights.to(lookups.rows)[:, None, None]
-            total.index_add_(0, lookups.ids.flatten(), rows.flatten(0, 1).to(total.dtype))
-        return total
+            out[0].index_add_(0, lookups.ids.flatten(), rows.flatten(0, 1).to(out.dtype))
+        if out is not view and out is not None:
+            room.add(start, out)
+
+    def _factors_of(self, example: int) -> list[tuple[Tensor, Tensor]]:
+        each = (product.pick(slice(example, example + 1)) for product in self._factors)
+        return [(factors.left[0].double(), factors.right[0].double()) for factors in each]
 
     def _add_formed(self, values: Tensor) -> None:
         values = values.reshape(len(values), *self._shape)
@@ -170,7 +188,8 @@ class ParameterGradients:
     def settle(self) -> None:
         for piece in self.pieces.values():
             piece.settle()
-        if any(one.end > other.start for one, other in itertools.pairwise(sorted(self.pieces))):
+        pairs = itertools.pairwise(sorted(self.pieces)) if len(self.pieces) > 1 else ()
+        if any(one.end > other.start for one, other in pairs):
             values, self.pieces = self.form(), {}
             self.add(self.whole, Formed(values))
 
@@ -178,13 +197,8 @@ class ParameterGradients:
         """Return the settled gradients, (B, elements)."""
         total = None
         for target, piece in self.pieces.items():
-            values = piece.form().flatten(1)
+            values = in_order(piece.form(), target.interleaved).flatten(1)
             total = values.new_zeros(len(values), self.whole.end) if total is None else total
             total[:, target.start : target.end] += values
         assert total is not None
         return total
-
-
-def _squared_norms(values: Tensor) -> Tensor:
-    """Return the squared norms of (B, p, d), row by row: one long fp32 sum would drift."""
-    return torch.linalg.vector_norm(values, dim=2).square_().sum(1)

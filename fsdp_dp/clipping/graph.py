@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_dp.clipping.anchor import call_of, walk
 from fsdp_dp.clipping.capture import Capture
+from fsdp_dp.clipping.inlet import Inlet
 from fsdp_dp.clipping.parameters import Parameters, still_sharded
 from fsdp_dp.clipping.tap import Listener
 from fsdp_dp.clipping.use import Use
@@ -17,7 +18,7 @@ from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.lockstep import Chain
 
 # For one call of the model: the outputs that the loss used, their gradients, and its blocks.
-Branch = tuple[list[GradientEdge], list[Tensor], Chain]
+Branch = tuple[list[Inlet], list[Tensor], Chain]
 
 
 class Graph:
@@ -35,7 +36,7 @@ class Graph:
         self._outputs = [outputs for outputs, _, _ in branches]
         self.leaks: dict[str, GradientEdge] = {}  # See Note [Vocabulary].
         self._other_leaves: list[GradientEdge] = []  # the taps' token, and inputs with a gradient
-        nodes = list(walk(edge.node for outputs in self._outputs for edge in outputs))
+        nodes = list(walk(inlet.edge.node for inlets in self._outputs for inlet in inlets))
         self.reached = {use for node in nodes if isinstance(use := getattr(node, "use", None), Use)}
         ties = (root.node for chain in self.chains for root in chain.roots)
         for node in [*nodes, *walk(ties, set(nodes))]:
@@ -75,12 +76,7 @@ class Graph:
         Only the `last` sweep frees the graph, and gives the model's inputs their gradients. A graph
         that was not `captured` is not recomputed under the capture either.
         """
-        given = iter(self.gradients if gradients is None else gradients)
-        seeds: list[Tensor] = []
-        for outputs, chain in zip(self._outputs, self.chains, strict=True):
-            seeds += [*(next(given) for _ in outputs), *chain.gradients]
-        # Edges, not tensors: given any tensor, autograd would switch the capture off.
-        roots: Any = self._roots()
+        roots, seeds = self._load(self.gradients if gradients is None else gradients)
         leaves: Any = [*self.leaks.values(), *self._other_leaves]
         if last:
             self.gradients, self._outputs = [], []
@@ -89,8 +85,9 @@ class Graph:
         def listen(use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
             return use not in self.reached or listener(use, gradient, saved)
 
-        with self._capture.listening(listen, captured):
-            if last and not self.leaks:
+        plain = last and not self.leaks  # so that any gradient for a parameter is refused
+        with self._capture.listening(listen, captured and (self._capture.recomputes or not plain)):
+            if plain:
                 torch.autograd.backward(roots, seeds)
                 return {}
             origins.gradients_expected = True
@@ -104,6 +101,12 @@ class Graph:
                     torch.autograd.backward([leaf], [gradient])
         return {name: g for name, g in zip(self.leaks, found, strict=False) if g is not None}
 
-    def _roots(self) -> list[GradientEdge]:
-        pairs = zip(self._outputs, self.chains, strict=True)
-        return [edge for outputs, chain in pairs for edge in (*outputs, *chain.roots)]
+    def _load(self, gradients: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        """Return the roots and seeds of a sweep."""
+        # Edges, not tensors: given any tensor, autograd would switch the capture off.
+        roots: list[GradientEdge] = []
+        seeds, given = [], iter(gradients)
+        for inlets, chain in zip(self._outputs, self.chains, strict=True):
+            roots += [*(inlet.edge for inlet in inlets), *chain.roots]
+            seeds += [*(inlet.load(next(given)) for inlet in inlets), *chain.gradients]
+        return roots, seeds

@@ -1,12 +1,15 @@
 """Per-example norms over groups of parameters, and the weighted sums that they allow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.gradients import ExampleGradients, Grams, ParameterGradients
+from fsdp_dp.clipping.gradients import ExampleGradients, ParameterGradients, Squares
+from fsdp_dp.clipping.parts import in_order
+from fsdp_dp.clipping.products import Grams
+from fsdp_dp.parallel.room import Room
 from fsdp_dp.precision.dtypes import full_precision_products
 
 # A squared norm whose terms are this many times its size keeps about four digits in fp32.
@@ -19,7 +22,7 @@ _FLOAT64_SLACK = 1e-11
 
 
 class Measured:
-    """Gradients with their `norms`, (groups, B) in float64. Call `weigh`, then `take`.
+    """Gradients with their `norms`, (groups, B) in float64. Call `weigh`, then `add_to`.
 
     To each group an example adds at most 1.001 · weight · norm, whatever it holds. An example whose
     fp32 norm cannot be trusted, because its terms cancel, overflow or underflow, is taken out of
@@ -69,32 +72,34 @@ class Measured:
             pairs = zip(weights[:, example].tolist(), norms, strict=True)
             self._alone[example] = [weight if norm < math.inf else 0.0 for weight, norm in pairs]
 
-    def take(self, name: str) -> Tensor | None:
-        """Return a parameter's weighted sum, or None if it is zero, and free its parts."""
+    def add_to(self, name: str, room_of: Callable[[str], Room]) -> None:
+        """Add a parameter's weighted sum to its room, unless it is zero, and free its parts."""
         gradient = self._gradients.pop(name, None)
         if gradient is None:
-            return None
+            return
+        group, room = self._group_of[name], room_of(name)
         with full_precision_products():
-            sums = [(t, self._sum(p, self._group_of[name])) for t, p in gradient.pieces.items()]
-        if sums[0][1].numel() == gradient.whole.end:
-            return sums[0][1]
-        total = sums[0][1].new_zeros(gradient.whole.end)
-        for target, values in sums:
-            total[target.start : target.end] = values.flatten()
-        return total
+            for target, piece in gradient.pieces.items():
+                if target.interleaved == 1:
+                    self._add(piece, group, room, target.start)
+                    continue
+                total = room.blank(target.shape)
+                self._add(piece, group, Room(total.view(1, -1)), 0)
+                room.add(target.start, in_order(total, target.interleaved))
 
-    def _sum(self, piece: ExampleGradients, group: int) -> Tensor:
+    def _add(self, piece: ExampleGradients, group: int, room: Room, start: int) -> None:
         batched = piece if self._ordinary is None else piece.only(self._ordinary)
-        total = batched.weighted_sum(self._weights[group])
+        batched.add_weighted(self._weights[group], room, start)
         for example, weights in self._alone.items():
             if weights[group]:
-                total += piece.form_one(example) * weights[group]
-        return total
+                room.add(start, piece.form_one(example) * weights[group])
 
 
 def _measure(pieces: list[ExampleGradients], grams: Grams, device: torch.device) -> Tensor:
-    values = [value.to(device) for piece in pieces for value in piece.squared_norms(grams)]
-    return torch.stack(values).unflatten(0, (-1, 2)).sum(0)
+    squares = Squares(device)
+    for piece in pieces:
+        piece.measure(squares, grams)
+    return squares.total()
 
 
 def _norm_alone(pieces: list[ExampleGradients], example: int) -> float:

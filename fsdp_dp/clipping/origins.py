@@ -11,7 +11,17 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, Parts, Target, formed, matrix
+from fsdp_dp.clipping.parts import (
+    Formed,
+    Lookups,
+    Part,
+    Parts,
+    Product,
+    Target,
+    formed,
+    in_order,
+    matrix,
+)
 from fsdp_dp.clipping.tables import ByIdentity
 from fsdp_dp.precision.dtypes import wide
 
@@ -139,19 +149,22 @@ class Trace:
         entry._place, entry.shape = Place(start + index * strides[0], strides[1:]), self.shape[1:]
         return entry
 
-    def parts(self, part: Part) -> Parts:
-        """Return the parts for the parameters, given the `part` for the tensor."""
+    def parts(self, part: Part, interleaved: int = 1) -> Parts:
+        """Return the parts for the parameters, given the `part` for the tensor.
+
+        The part's columns may be `interleaved`; see `in_order`.
+        """
         place, shape, source = self._place, self.shape, self._sources[0]
         if place and source.onward is None:
             if place.has_strides(Place.whole(shape).strides, shape):
-                return [(Target(source.names[0], place.start, matrix(shape)), part)]
+                return [(Target(source.names[0], place.start, matrix(shape), interleaved), part)]
             transposed = len(shape) == 2 and place.has_strides((1, shape[0]), shape)
-            if transposed and isinstance(part, Factors):
+            if transposed and isinstance(part, Product):
                 target = Target(source.names[0], place.start, (shape[1], shape[0]))
-                return [(target, Factors(part.right, part.left))]
+                return [(target, part.transposed())]
         if isinstance(part, Lookups):
             part = Lookups.merged([part])
-        gradients = formed(part, matrix(shape))
+        gradients = in_order(formed(part, matrix(shape)), interleaved)
         gradients = gradients.reshape(len(gradients), *shape)
         if place is None:
             return self._pulled_back(gradients)

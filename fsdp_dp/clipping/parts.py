@@ -4,14 +4,16 @@ Each stands for B matrices of shape (p, d): the weight, flattened after its firs
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fsdp_dp.precision.dtypes import HALF, wide, widen
+from fsdp_dp.clipping.products import wide_bmm
+from fsdp_dp.precision.dtypes import wide, widen
 
 
 @dataclass
@@ -21,37 +23,103 @@ class Formed:
     values: Tensor
 
 
-@dataclass
-class Factors:
+class Product(ABC):
     """Example b's gradient is left[b]ᵀ right[b], with left (B, T, p) and right (B, T, d)."""
 
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, int, int, int]:
+        """B, T, p and d."""
+
+    @abstractmethod
+    def pick(self, examples: slice | Tensor) -> "Factors":
+        """Return the factors of these examples."""
+
+    @abstractmethod
+    def runs(self) -> Iterator[tuple[slice | None, "Factors"]]:
+        """Yield the factors, a run of examples at a time. None stands for all."""
+
+    @abstractmethod
+    def transposed(self) -> "Product": ...
+
+    def whole(self) -> "Factors":
+        return self.pick(slice(None))
+
+    @property
+    def cheaper_formed(self) -> bool:
+        """Whether the gradients take no more memory or arithmetic than their factors."""
+        _, rows, p, d = self.sizes
+        return p * d <= rows * (p + d)
+
+    def form(self) -> Tensor:
+        values = None
+        for some, factors in self.runs():
+            product = wide_bmm(factors.left.mT, factors.right)
+            if some is None:
+                return product
+            if values is None:
+                values = product.new_empty(self.sizes[0], *product.shape[1:])
+            values[some] = product
+        assert values is not None
+        return values
+
+
+@dataclass
+class Factors(Product):
     left: Tensor
     right: Tensor
 
     @classmethod
-    def joined(cls, uses: Sequence["Factors"]) -> "Factors":
+    def joined(cls, uses: Sequence[Product]) -> Product:
         """Return the sum of several uses, whose norm then includes their cross terms."""
         if len(uses) == 1:
             return uses[0]
-        return cls(torch.cat([u.left for u in uses], 1), torch.cat([u.right for u in uses], 1))
-
-    @staticmethod
-    def formed_is_cheaper(rows: int, p: int, d: int) -> bool:
-        """Tell whether gradients take no more memory or arithmetic than their factors."""
-        return p * d <= rows * (p + d)
+        each = [use.whole() for use in uses]
+        return cls(torch.cat([f.left for f in each], 1), torch.cat([f.right for f in each], 1))
 
     @property
-    def cheaper_formed(self) -> bool:
-        return self.formed_is_cheaper(self.left.shape[1], self.left.shape[2], self.right.shape[2])
+    def sizes(self) -> tuple[int, int, int, int]:
+        examples, rows, p = self.left.shape
+        return examples, rows, p, self.right.shape[2]
 
-    def form(self) -> Tensor:
-        return wide_bmm(self.left.mT, self.right)
+    def pick(self, examples: slice | Tensor) -> "Factors":
+        return Factors(self.left[examples], self.right[examples])
 
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        """Return Σ weights[b] · gradient[b], with no rounding coarser than 2⁻¹⁶ on the way."""
-        if self.left.shape[2] <= self.right.shape[2]:
-            return _weighted_product(self.left, self.right, weights)
-        return _weighted_product(self.right, self.left, weights, swap=True)
+    def runs(self) -> Iterator[tuple[slice | None, "Factors"]]:
+        yield None, self
+
+    def transposed(self) -> "Factors":
+        return Factors(self.right, self.left)
+
+
+class Deferred(Product):
+    """Factors that outgrow what they are made from, so that `make` makes few at a time."""
+
+    def __init__(
+        self, make: Callable[[slice | Tensor], Factors], sizes: Sequence[int], at_once: int
+    ) -> None:
+        self._make, self._sizes, self._at_once = make, sizes, max(at_once, 1)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        examples, rows, p, d = self._sizes
+        return examples, rows, p, d
+
+    def pick(self, examples: slice | Tensor) -> Factors:
+        return self._make(examples)
+
+    def runs(self) -> Iterator[tuple[slice | None, Factors]]:
+        if self._sizes[0] <= self._at_once:
+            yield None, self.whole()
+            return
+        for first in range(0, self._sizes[0], self._at_once):
+            some = slice(first, first + self._at_once)
+            yield some, self._make(some)
+
+    def transposed(self) -> "Deferred":
+        examples, rows, p, d = self._sizes
+        sizes = examples, rows, d, p
+        return Deferred(lambda some: self._make(some).transposed(), sizes, self._at_once)
 
 
 @dataclass
@@ -85,7 +153,7 @@ class Lookups:
         return (picked * wide_bmm(factors.right, self.rows.mT)).sum((1, 2))
 
 
-Part = Formed | Factors | Lookups
+Part = Formed | Product | Lookups
 
 
 class Target(NamedTuple):
@@ -94,6 +162,7 @@ class Target(NamedTuple):
     name: str
     start: int
     shape: tuple[int, int]
+    interleaved: int = 1  # see `in_order`
 
     @property
     def end(self) -> int:
@@ -108,32 +177,14 @@ def matrix(shape: Sequence[int]) -> tuple[int, int]:
     return shape[0] if shape else 1, math.prod(shape[1:])
 
 
+def in_order(values: Tensor, interleaved: int) -> Tensor:
+    """Return matrices whose columns were (`interleaved`, rest) with columns (rest, that)."""
+    return values if interleaved == 1 else values.unflatten(-1, (interleaved, -1)).mT.flatten(-2)
+
+
 def formed(part: Part, shape: tuple[int, int]) -> Tensor:
     """Return the gradients that `part` stands for, (B, p, d). Lookups must be merged."""
     if isinstance(part, Lookups):
         return part.add_to(part.rows.new_zeros(len(part.rows), *shape))
     values = part.values if isinstance(part, Formed) else part.form()
     return values.reshape(len(values), *shape)
-
-
-def wide_bmm(first: Tensor, second: Tensor) -> Tensor:
-    """Multiply batches of matrices with no rounding to half precision."""
-    if first.is_cuda and first.dtype == second.dtype and first.dtype in HALF:
-        return torch.bmm(first, second, out_dtype=torch.float32)
-    return torch.bmm(widen(first), widen(second))
-
-
-def _weighted_product(small: Tensor, large: Tensor, weights: Tensor, swap: bool = False) -> Tensor:
-    scaled = (small * weights[:, None, None]).flatten(0, 1)
-    large = large.flatten(0, 1)
-    if not (large.is_cuda and large.dtype == torch.bfloat16):
-        return widen(large).T @ scaled if swap else scaled.T @ widen(large)
-
-    def product(half: Tensor) -> Tensor:
-        left, right = (large, half) if swap else (half, large)
-        return torch.mm(left.T, right, out_dtype=torch.float32)
-
-    # Rounding the scaled factor to bf16 would undo any cancellation between an example's rows that
-    # its norm counted on, so what the rounding leaves over is multiplied too.
-    rounded = scaled.bfloat16()
-    return product(rounded).add_(product(scaled.sub_(rounded).bfloat16()))

@@ -28,6 +28,8 @@ from fsdp_dp.trees import tensors_in
 
 _JOIN = named("cat concat concatenate")
 _MOVING = {*INDEXING, *CUTTING, F.embedding, F.embedding_bag}
+# Other operations matter only if an operand is in one of `Routes.tables`.
+FOLLOWED_ALWAYS = {*_MOVING, *TO_PYTHON}
 
 
 class Route(NamedTuple):
@@ -50,6 +52,7 @@ class Routes:
         self._pieces = ByIdentity[bool]()  # cut from the first axis by numbers
         self._cut = False  # whether such a piece was used
         self._doubts: list[Tensor | bool] = []
+        self.tables = self._routes.entries, self.moved.entries, self._pieces.entries
 
     def of_use(self, output: Tensor, operands: list[Tensor]) -> Route | None:
         """Return the route of a use's output."""

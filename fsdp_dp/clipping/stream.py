@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
+import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.collector import Collector
@@ -29,8 +30,14 @@ class Stream:
         self._to_come = Counter(self._group_of.get(name) for use in uses for name in use.names)
         self._ready: list[Group] = []
         self._held, self._limit = 0, sum(use.size for use in uses) * _SHARE_HELD
+        self._source: int | None = None  # the address of the latest use's input
 
     def __call__(self, use: Use, gradient: Tensor, saved: tuple[Tensor, ...]) -> bool:
+        # Layers with one input go together, to share its Gram matrix.
+        source = saved[0].data_ptr() if saved and saved[0].layout == torch.strided else None
+        if self._held >= self._limit and (source is None or source != self._source):
+            self.finish(())
+        self._source = source
         flows = self._collector(use, gradient, saved)
         self._held += use.size
         for name in use.names:
@@ -45,8 +52,6 @@ class Stream:
             self._to_come[group] -= 1
             if not self._to_come[group]:
                 self._ready.append(group)
-        if self._held >= self._limit:
-            self.finish(())
         return flows
 
     def finish(self, names: Collection[str] | None = None) -> None:

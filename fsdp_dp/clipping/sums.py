@@ -54,14 +54,15 @@ class ClippedSum:
         measured = self._measure([self._trainable], collector.gradients)
         intake = open_intake()
         measured.weigh(self._weights(measured.norms, intake))
-        intake.close(measured.take)
+        intake.close(lambda name: measured.add_to(name, intake.room))
 
     def group_by_group(self, intake: Intake) -> None:
         """Clip each group as soon as the backward has passed it."""
 
         def clip(groups: list[Group], gradients: dict[str, ParameterGradients]) -> None:
             measured = self._measure([group.names for group in groups], gradients)
-            bounds = measured.norms.new_tensor([[group.bound] for group in groups])
+            bounds = torch.tensor([[g.bound] for g in groups], dtype=torch.float64, device="cpu")
+            bounds = bounds.to(self._device, non_blocking=True)
             measured.weigh(self._scale * self._style.factors(self._scale * measured.norms, bounds))
             _put(measured, list(gradients), intake)
 
@@ -153,5 +154,4 @@ class ClippedSum:
 
 def _put(measured: Measured, names: list[str], intake: Intake) -> None:
     for name in names:
-        if (total := measured.take(name)) is not None:
-            intake.put(name, total)
+        measured.add_to(name, intake.room)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_dp.clipping import compiled
 from fsdp_dp.clipping.anchor import Anchors, Call
 from fsdp_dp.clipping.backward import Backward
 from fsdp_dp.clipping.blocks import Blocks
@@ -28,6 +29,7 @@ class Tape:
     """The state of the forward that is running, and of what the backward needs from it."""
 
     def __init__(self, model: nn.Module, layout: Layout, backward: Backward) -> None:
+        compiled.check_at_set_up(model)
         self.model, self.layout, self.backward = model, layout, backward
         self.steps = 0  # the optimizer counts them
         self.plain_loss = False  # whether no criterion sees to Note [Rounding and the mean]
@@ -75,6 +77,8 @@ class Tape:
         return [outputs[place] for place in call.used], chain
 
     def _record(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            compiled.refuse_compiled_call()
         if self._inputs is not None or self.capture.listener is not None:
             raise UnsupportedModelError(
                 "the model was called from inside its own forward or backward; "
@@ -88,6 +92,7 @@ class Tape:
             for buffer in self._guard.before_forward():
                 if self._origins.table.get(buffer) is None:
                     self._origins.add(buffer, lasting=True)
+        self._forward.enter_context(compiled.eagerly())
         self._after_gather(model)
         self._inputs = inputs = Inputs((args, kwargs))
         arguments = self._placeholder.put_into((args, kwargs)) if inputs.empty else None
@@ -149,7 +154,8 @@ class Tape:
         return without_placeholder(output) if inputs.empty else output
 
     def _on_backward(self, arrivals: list[Any]) -> None:
-        self.backward.run(self, arrivals)
+        with compiled.eagerly():
+            self.backward.run(self, arrivals)
 
 
 class _Hook:

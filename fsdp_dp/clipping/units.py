@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part
+from fsdp_dp.clipping.parts import Factors, Formed, Lookups, Part, Product
 from fsdp_dp.clipping.rows import Listed
 
 
@@ -22,8 +22,11 @@ class Units:
 
     def join(self, part: Part) -> Part:
         """Return the part that stands for the sum of each unit's gradients."""
-        if isinstance(part, Factors):
-            return Factors(self._stacked(part.left), self._stacked(part.right))
+        if isinstance(part, Product) and part.cheaper_formed:
+            part = Formed(part.form())
+        if isinstance(part, Product):
+            whole = part.whole()
+            return Factors(self._stacked(whole.left), self._stacked(whole.right))
         if isinstance(part, Lookups):
             return Lookups(self._stacked(part.ids), self._stacked(part.rows))
         sums = part.values.new_zeros(len(self), *part.values.shape[1:])

@@ -76,7 +76,11 @@ def _join(store: dist.Store, timeout: datetime.timedelta) -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
-    dist.init_process_group("nccl", device_id=device, **options)
+    # Over gloo the shards agree without waiting for the GPU. Between nodes it must be told its way.
+    with_gloo = size == int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    with_gloo |= "GLOO_SOCKET_IFNAME" in os.environ
+    back_end = "cpu:gloo,cuda:nccl" if with_gloo else "nccl"
+    dist.init_process_group(back_end, device_id=device, **options)
     return device
 
 

@@ -1,5 +1,6 @@
 """The private sum of clipped gradients, from the first micro-batch of a step until its noise."""
 
+import functools
 from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -12,11 +13,13 @@ from fsdp_dp import torch_compat
 from fsdp_dp.parallel.cap import Cap
 from fsdp_dp.parallel.layout import Layout, Slice
 from fsdp_dp.parallel.ranks import Axis, Ranks
+from fsdp_dp.parallel.room import Room
 from fsdp_dp.parallel.wire import Wire
 from fsdp_dp.precision.dtypes import wide
 
-# Elements in a bucket of unsharded parameters. One bucket travels while the next is noised.
-_BUCKET_SIZE = 2**23
+# The most elements in a bucket of unsharded parameters, as in DDP. One bucket travels while the
+# next is noised.
+_BUCKET_SIZE = 25 * 2**18
 
 # Counts that travel behind a bucket's sums, which spares DP-DDP a collective.
 _COUNTS = 6
@@ -24,50 +27,45 @@ _COUNTS = 6
 # Adds noise in place to (the flat values, the parameter's name, the index of the first value).
 AddNoise = Callable[[Tensor, str, int], None]
 
-# Returns this rank's whole gradient for a parameter's name; None stands for zero.
-_Take = Callable[[str], Tensor | None]
-
 
 class _Bucket:
-    """The sums of several parameters' slices in one flat tensor, reduced by one collective."""
+    """The sums of several parameters' slices in one flat tensor, reduced by one collective.
+
+    It takes memory only when a sum arrives, which is after the activations' peak.
+    """
 
     def __init__(self, slices: list[Slice], ranks: Ranks) -> None:
         self.slices = slices
         sharded = slices[0].unit is not None
         self.shards = ranks.shards if sharded else Axis()
+        self.travels = self.shards.size > 1  # each micro-batch's sums are reduce-scattered
         # The ranks that hold a partial sum of these same slices.
         self.holders = Ranks(ranks.device, ranks.replicas) if sharded else ranks
-        *self.offsets, size = accumulate((s.padded_size for s in slices), initial=0)
-        device = ranks.device if sharded else slices[0].parameter.device
-        dtype = wide(slices[0].parameter.dtype)
-        self.message = torch.zeros(size + _COUNTS, dtype=dtype, device=device)
-        self.sum, self.counts = self.message[:size], self.message[size:]
+        *self.offsets, self.size = accumulate((s.padded_size for s in slices), initial=0)
+        self._device = ranks.device if sharded else slices[0].parameter.device
+        self._dtype = wide(slices[0].parameter.dtype)
+
+    @functools.cached_property
+    def message(self) -> Tensor:
+        return self.zeros(self.size + _COUNTS)
+
+    @functools.cached_property
+    def sum(self) -> Tensor:
+        return self.message[: self.size]
 
     @property
-    def travels(self) -> bool:
-        """Whether each micro-batch's sums are reduce-scattered."""
-        return self.shards.size > 1
+    def counts(self) -> Tensor:
+        return self.message[self.size :]
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self._dtype, device=self._device)
 
     def placed(self) -> Iterator[tuple[Slice, int]]:
         return zip(self.slices, self.offsets, strict=True)
 
-    def pack(self, take: _Take) -> Tensor:
-        """Return whole gradients as (shards, size): row r is what rank r keeps."""
-        packed = self.sum.new_empty(self.shards.size, len(self.sum))
-        for piece, offset in self.placed():
-            rows = packed[:, offset : offset + piece.padded_size]
-            if (gradient := take(piece.name)) is None:
-                rows.zero_()
-                continue
-            flat = gradient.reshape(-1)
-            if missing := rows.numel() - len(flat):
-                flat = torch.nn.functional.pad(flat, (0, missing))
-            rows.copy_(flat.view(rows.shape))
-        return packed
-
     def add_noise(self, add_noise: AddNoise, share: int = 0, shares: int = 1) -> None:
         """Noise one of several equal shares of the bucket."""
-        low, high = (len(self.sum) * number // shares for number in (share, share + 1))
+        low, high = (self.size * number // shares for number in (share, share + 1))
         for piece, offset in self.placed():
             begin, end = max(low, offset), min(high, offset + piece.size)
             if begin < end:
@@ -75,7 +73,7 @@ class _Bucket:
 
 
 class Intake:
-    """Takes this rank's whole gradients from one backward, each at most once.
+    """Takes this rank's whole gradients from one backward.
 
     All ranks that share a sharded model must call `send` and `close` together.
     """
@@ -83,48 +81,50 @@ class Intake:
     def __init__(self, buckets: list[_Bucket], wire: Wire) -> None:
         self._carrier, self._wire = buckets[0], wire
         self._unsent = buckets[::-1]
-        self._local = {
-            piece.name: bucket.sum[offset : offset + piece.size]
+        self._places = {
+            piece.name: (bucket, slice(offset, offset + piece.padded_size))
             for bucket in buckets
-            if not bucket.travels
             for piece, offset in bucket.placed()
         }
-        self._waiting: dict[str, Tensor] = {}
+        self._packed: dict[_Bucket, Tensor] = {}  # (shards, size): row r is what rank r keeps
         self._travelling: tuple[Any, _Bucket, Tensor] | None = None
 
     def vote(self, votes: Tensor) -> None:
         self._carrier.counts[-1] += votes.to(self._carrier.counts.device)
 
-    def put(self, name: str, gradient: Tensor) -> None:
-        if name in self._local:
-            self._local[name].add_(gradient.reshape(-1).to(self._local[name].device))
-        else:
-            self._waiting[name] = gradient
+    def room(self, name: str) -> Room:
+        """Return the place to which a parameter's gradient is added."""
+        bucket, columns = self._places[name]
+        if not bucket.travels:
+            return Room(bucket.sum[None, columns])
+        if bucket not in self._packed:
+            assert bucket in self._unsent, f"{name} comes after its bucket was sent"
+            self._packed[bucket] = bucket.zeros(bucket.shards.size, bucket.size)
+        return Room(self._packed[bucket][:, columns])
 
     def send(self, final: Container[str]) -> None:
         """Start reducing the buckets whose parameters are all `final`."""
         for bucket in list(self._unsent):
             if bucket.travels and all(piece.name in final for piece in bucket.slices):
-                self._unsent.remove(bucket)
-                self._start(bucket, lambda name: self._waiting.pop(name, None))
+                self._start(bucket)
 
-    def close(self, take: _Take | None = None) -> None:
-        """Reduce the rest. `take` is asked for each name, while the previous bucket travels."""
-        take = take or (lambda name: self._waiting.pop(name, None))
-        for bucket in self._unsent:
-            if bucket.travels:
-                self._start(bucket, take)
-                continue
+    def close(self, fill: Callable[[str], None] = lambda name: None) -> None:
+        """Reduce the rest. `fill` is called for each name, while the previous bucket travels."""
+        for bucket in list(self._unsent):
             for piece in bucket.slices:
-                if (gradient := take(piece.name)) is not None:
-                    self.put(piece.name, gradient)
+                fill(piece.name)
+            if bucket.travels:
+                self._start(bucket)
         self._land()
 
-    def _start(self, bucket: _Bucket, take: _Take) -> None:
+    def _start(self, bucket: _Bucket) -> None:
         assert bucket.shards.group is not None
-        packed = self._wire.encode(bucket.pack(take))
-        received = torch.empty_like(packed[0])
+        self._unsent.remove(bucket)
         self._land()
+        packed = self._packed.pop(bucket, None)
+        packed = bucket.zeros(bucket.shards.size, bucket.size) if packed is None else packed
+        packed = self._wire.encode(packed)
+        received = torch.empty_like(packed[0])
         work = torch_compat.start_reduce_scatter(received, packed.view(-1), bucket.shards.group)
         self._travelling = (work, bucket, received)
 
@@ -229,14 +229,14 @@ def _start_sum(values: Tensor, holders: Ranks) -> Any:
 
 
 def _group(slices: list[Slice]) -> Iterator[list[Slice]]:
-    """Yield one group per FSDP2 module, and groups of about `_BUCKET_SIZE` for the rest."""
+    """Yield one group per FSDP2 module, and groups of up to `_BUCKET_SIZE` for the rest."""
     filling: dict[object, list[Slice]] = {}
     filled: dict[object, int] = {}
     for piece in slices:
         key = (piece.unit, wide(piece.parameter.dtype), piece.parameter.device)
-        filling.setdefault(key, []).append(piece)
-        filled[key] = filled.get(key, 0) + piece.padded_size
-        if piece.unit is None and filled[key] >= _BUCKET_SIZE:
+        if piece.unit is None and key in filled and filled[key] + piece.size > _BUCKET_SIZE:
             del filled[key]
             yield filling.pop(key)
+        filling.setdefault(key, []).append(piece)
+        filled[key] = filled.get(key, 0) + piece.size
     yield from filling.values()

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
+from fsdp_dp import torch_compat
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ddp import replicas_of
 from fsdp_dp.parallel.fsdp import fsdp_units
@@ -35,12 +36,10 @@ class Slice:
         gradient = narrowed(values, local.dtype).view(local.shape)
         if not local.is_contiguous():  # fused optimizers need the parameter's memory format
             gradient = gradient.new_empty_strided(local.shape, local.stride()).copy_(gradient)
-        if isinstance(whole, DTensor):  # which puts it on the mesh's device
-            mesh, shape, stride = whole.device_mesh, whole.shape, whole.stride()
-            gradient = DTensor.from_local(
-                gradient, mesh, whole.placements, shape=shape, stride=stride
-            )
-        return gradient if values.device == local.device else gradient.to(local.device)
+        gradient = gradient.to(local.device)
+        if isinstance(whole, DTensor):
+            return torch_compat.sharded_like(whole, gradient)
+        return gradient
 
 
 class Layout:

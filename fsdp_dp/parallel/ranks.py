@@ -89,12 +89,22 @@ class Ranks:
         return (extremes[0] != -extremes[1]).tolist()
 
     def most_among_shards(self, *counts: int) -> list[int]:
-        """Return the largest of each count among the ranks that must run each pass together."""
+        """Return the largest of each count among the ranks that must run each pass together.
+
+        Where the group has a back end for the CPU, this does not wait for the device.
+        """
         if self.shards.size == 1:
             return list(counts)
-        tensor = torch.tensor(counts, dtype=torch.int32, device=self.device)
+        device = "cpu" if "cpu" in _back_ends(self.shards.group) else self.device
+        tensor = torch.tensor(counts, dtype=torch.int32, device=device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.shards.group)
         return tensor.tolist()
+
+
+def _back_ends(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """Return the group's back end for each type of device."""
+    pairs = (entry.partition(":") for entry in dist.get_backend_config(group).split(","))
+    return {device: back_end for device, _, back_end in pairs}
 
 
 def current_device(device_type: str) -> torch.device:
@@ -109,7 +119,7 @@ def communication_device(model: nn.Module, group: dist.ProcessGroup | None) -> t
     for parameter in model.parameters():
         if parameter.device.type not in ("cpu", "meta"):
             return parameter.device
-    if dist.get_backend(group) != dist.Backend.NCCL:
+    if _back_ends(group).get("cuda") != dist.Backend.NCCL or not torch.cuda.is_available():
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # else all ranks would take GPU 0

@@ -1,7 +1,7 @@
 """Casts between the compute dtype and the wide dtype in which sums are kept."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from fsdp_dp.trees import map_tensors
 
 HALF = (torch.bfloat16, torch.float16)
+_MATMUL_BACKENDS: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -41,11 +42,15 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if enabled else None
 
 
-@contextmanager
-def full_precision_products() -> Iterator[None]:
+def full_precision_products() -> AbstractContextManager[None]:
     """Make fp32 matrix products true fp32, whatever TF32 or bf16 shortcut the user has allowed."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    lowered = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
+    settings = [(backend, backend.fp32_precision) for backend in _MATMUL_BACKENDS]
+    lowered = [pair for pair in settings if pair[1] not in ("none", "ieee")]
+    return _raised(lowered) if lowered else nullcontext()
+
+
+@contextmanager
+def _raised(lowered: list[tuple[Any, str]]) -> Iterator[None]:
     for backend, _ in lowered:
         backend.fp32_precision = "ieee"
     try:

@@ -1,4 +1,4 @@
-"""Turns a keystream into standard normal values, on the CPU.
+"""Turns a keystream into standard normal values.
 
 Note [Noise format]
 Values come in tiles of 2 · PAIRS. Tile t takes the 3 · PAIRS little-endian 32-bit words that start
@@ -13,7 +13,9 @@ reveals an example with a probability near the usual δ. Seeded runs depend on t
 """
 
 import math
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,28 +31,38 @@ _ZEROS = memoryview(bytes(_TILES_AT_ONCE * TILE_BLOCKS * BLOCK_BYTES))
 
 def add_gaussian_(values: Tensor, std: float, key: Key, counter: int, start: int) -> None:
     """Add `std` times elements `start` onwards of stream `counter` to the flat `values`."""
-    end = start + len(values)
-    first, last = start // TILE, math.ceil(end / TILE)
-    stream = key.stream(counter, first * TILE_BLOCKS)
-    buffer = torch.empty(
-        min(_TILES_AT_ONCE, last - first), 3, PAIRS, dtype=torch.int32, device="cpu"
-    )
-    for tile in range(first, last, _TILES_AT_ONCE):
-        words = buffer[: last - tile]
-        raw = words.numpy().data.cast("B")
-        stream.update_into(_ZEROS[: len(raw)], raw)
-        normal = box_muller(words).view(-1)
-        base = tile * TILE
-        low, high = max(start, base), min(end, base + len(normal))
-        part = normal[low - base : high - base].to(values.device)
-        values[low - start : high - start].add_(part, alpha=std)
+
+    def words(first: int, last: int) -> Iterator[Tensor]:
+        stream = key.stream(counter, first * TILE_BLOCKS)
+        buffer = np.empty((min(_TILES_AT_ONCE, last - first), 3, PAIRS), np.int32)
+        for tile in range(first, last, _TILES_AT_ONCE):
+            some = buffer[: last - tile]
+            stream.update_into(_ZEROS[: some.nbytes], some.data.cast("B"))
+            yield torch.from_numpy(some)
+
+    add_from_(values, std, start, words)
+
+
+def add_from_(
+    values: Tensor, std: float, start: int, words: Callable[[int, int], Iterator[Tensor]]
+) -> None:
+    """Add the values that `words` stands for. It yields those of a range of tiles, in runs."""
+    first, done, count = start // TILE, 0, len(values)
+    skipped = start - first * TILE
+    for some in words(first, -(-(start + count) // TILE)):
+        normal = box_muller(some).view(-1)[skipped : skipped + count - done].to(values.device)
+        values[done : done + len(normal)].add_(normal, alpha=std)
+        done, skipped = done + len(normal), 0
 
 
 def box_muller(words: Tensor) -> Tensor:
     """Map words (tiles, 3, PAIRS), which it overwrites, to values (tiles, 2, PAIRS)."""
     words[:, :2].bitwise_and_(2**31 - 1)
-    high, low, angle = words.float().unbind(1)
-    uniform = high.add_(low.add_(0.5), alpha=2.0**-31).mul_(2.0**-31)
-    radius = uniform.log().mul_(-2).sqrt_()
-    theta = angle * (math.pi / 2**31)
-    return torch.stack([theta.cos().mul_(radius), theta.sin_().mul_(radius)], dim=1)
+    rows = words.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format)
+    high, low, angle = rows.unbind()
+    radius = high.add_(low.add_(0.5), alpha=2.0**-31).mul_(2.0**-31).log_().mul_(-2).sqrt_()
+    torch.cos(angle.mul_(math.pi / 2**31), out=low)
+    angle.sin_()
+    normal = rows.new_empty(len(words), 2, PAIRS)
+    torch.mul(rows[1:], radius, out=normal.transpose(0, 1))
+    return normal

@@ -19,7 +19,7 @@ def add_gaussian_(values: Tensor, std: float, key: Key, counter: int, start: int
     """Add `std` times elements `start` onwards of stream `counter` to the flat fp32 `values`."""
     tiles = math.ceil((start + len(values)) / TILE) - start // TILE
     words = struct.unpack("<10i", key.secret + struct.pack("<Q", counter))
-    with torch.cuda.device(values.device):
+    with torch.cuda.device_of(values):
         _kernel[(math.ceil(tiles * _ROW_BLOCKS / _LANES),)](
             values, std, start, len(values), *words, PAIRS, _LANES
         )

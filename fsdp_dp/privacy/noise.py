@@ -1,13 +1,13 @@
 """Gaussian noise as one logical tensor per parameter and step, the same on every rank."""
 
 import functools
-import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fsdp_dp.privacy import gaussian
+from fsdp_dp import kernels
+from fsdp_dp.privacy import gaussian, gaussian_portable
 from fsdp_dp.privacy.keys import Key
 
 _AddGaussian = Callable[[Tensor, float, Key, int, int], None]
@@ -26,8 +26,8 @@ class Noise:
         """Add the noise to the flat `values`, which are a parameter's from element `start` on."""
         if self._std == 0:
             return
-        on_gpu = values.is_cuda and values.dtype == torch.float32
-        add = _gpu_generator(values.device) if on_gpu else gaussian.add_gaussian_
+        on_gpu = kernels.serves(values.device)
+        add = _gpu_generator(values.device, values.dtype) if on_gpu else gaussian.add_gaussian_
         add(values, self._std, self._key.derive(name), self._step, start)
 
     def noised_count(self, name: str, count: float, std: float) -> float:
@@ -39,22 +39,24 @@ class Noise:
 
 
 @functools.cache
-def _gpu_generator(device: torch.device) -> _AddGaussian:
-    """Return the Triton kernel if it gives the CPU's values on `device`, else the CPU's code."""
-    case = (1.0, Key.from_seed(0), 2**40 + 3, 2**33 + 5)
-    expected = torch.ones(5000, dtype=torch.float32, device="cpu")
-    actual = expected.to(device)
-    gaussian.add_gaussian_(expected, *case)
-    try:
-        from fsdp_dp.privacy.gaussian_triton import add_gaussian_
+def _gpu_generator(device: torch.device, dtype: torch.dtype) -> _AddGaussian:
+    """Return the fastest way that gives the CPU's values on `device`."""
 
-        add_gaussian_(actual, *case)
+    def load() -> _AddGaussian:
+        from fsdp_dp.privacy import gaussian_triton
+
+        return gaussian_triton.add_gaussian_
+
+    def check(add: _AddGaussian) -> None:
+        case = (1.0, Key.from_seed(0), 2**40 + 3, 2**33 + 5)
+        expected, actual = (torch.ones(5000, dtype=dtype, device=d) for d in ("cpu", device))
+        gaussian.add_gaussian_(expected, *case)
+        add(actual, *case)
         torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
-    except Exception as error:  # no Triton, no compiler, an unsupported GPU, wrong values
-        warnings.warn(
-            f"The noise kernel does not work on {device} ({error!r}). The same noise is generated "
-            "on the CPU, which is much slower; install triton and a C compiler.",
-            stacklevel=2,
-        )
-        return gaussian.add_gaussian_
-    return add_gaussian_
+
+    add: _AddGaussian = gaussian_portable.add_gaussian_
+    if dtype == torch.float32:
+        add = kernels.checked(f"noise on {device}", load, check, add)
+    if add is gaussian_portable.add_gaussian_:
+        check(add)
+    return add

@@ -187,4 +187,4 @@ def test_factors_are_kept_only_while_they_are_smaller(rows, formed):
     gradients.add(Factors(left, right))
     gradients.settle()
     left.zero_()  # shows whether the factors are still in use
-    assert bool(gradients.weighted_sum(torch.ones(3)).any()) == formed
+    assert bool(gradients.form().any()) == formed

@@ -4,26 +4,25 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from benchmarks import contenders
 from benchmarks.traffic import collectives
-from tests.support import models
+from benchmarks.workloads import WORKLOADS
 from tests.support.pool import device
-from tests.support.training import BF16, classify, privatise, wrap
+from tests.support.training import classify, privatise, wrap
 
 
-def llama_traffic(build, policy):
-    model, x, _ = models.llama()
-    step = build(model.to(device()), x.repeat(8, 1), 4, policy)
+def llama_traffic(build, bf16):
+    workload = WORKLOADS["llama"].changed("micro", layers=2, examples=4, length=8)
+    step = build(contenders.Setting(workload, "fsdp", device(), bf16))
     step(), step()
     return collectives(step)
 
 
-@pytest.mark.parametrize("policy", [MixedPrecisionPolicy(), BF16], ids=["fp32", "bf16"])
-def test_a_llama_step_sends_the_non_private_volume(pool, policy):
-    baseline = pool.run(2, llama_traffic, contenders.non_private, policy)[0]
-    private = pool.run(2, llama_traffic, contenders.ours, policy)[0]
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_llama_step_sends_the_non_private_volume(pool, bf16):
+    baseline = pool.run(2, llama_traffic, contenders.non_private, bf16)[0]
+    private = pool.run(2, llama_traffic, contenders.ours, bf16)[0]
     assert len(baseline) == 8  # five gathers and three reductions
     assert sorted(private) == sorted(
         [*baseline, ("allreduce_.default", 36), ("allreduce_.default", 24)]

@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from benchmarks.traffic import collectives
 from fsdp_dp import FSDP2Wrapper, PrivacyEngine
-from fsdp_dp.clipping.parts import Factors
+from fsdp_dp.clipping import gradients
 from fsdp_dp.precision import models as precision_models
 from fsdp_dp.precision.layers import choose_layers
 from fsdp_dp.precision.setting import Precision
@@ -126,15 +126,15 @@ def dtypes(strategy, mode):
     model = wrap(model, strategy, precision=setting)
     model.lm_head.register_forward_hook(lambda _, __, output: seen.update(computed=output.dtype))
     model, optimizer, criterion, _ = privatise(model)
-    original = Factors.weighted_sum
+    original = gradients.add_weighted
 
-    def spy(self, weights):
-        seen.setdefault("kept", set()).update([self.left.dtype, self.right.dtype])
-        seen["summed"] = (total := original(self, weights)).dtype
-        return total
+    def spy(out, left, right, weights):
+        seen.setdefault("kept", set()).update([left.dtype, right.dtype])
+        seen["summed"] = out.dtype
+        original(out, left, right, weights)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Factors, "weighted_sum", spy)
+        patch.setattr(gradients, "add_weighted", spy)
         classify(model, x.to(device()), y.to(device()), criterion).backward()
     optimizer.step()
     head, norm = model.lm_head.weight, model.model.norm.weight

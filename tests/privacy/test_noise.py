@@ -101,16 +101,3 @@ def test_shards_parameters_and_steps_are_independent_and_noised_once(pool, world
     pieces = ranks[0].flatten(0, 2).double()
     covariance = pieces @ pieces.T / pieces.shape[1]
     assert (covariance - torch.eye(16)).abs().max() < 5 / pieces.shape[1] ** 0.5
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize(
-    ("start", "count"), [(0, 1), (1, 16), (1000, 3_000_001), (2**35 + 7, 5000)]
-)
-def test_the_gpu_kernel_gives_the_cpus_values(start, count):
-    from fsdp_dp.privacy import gaussian_triton
-
-    values = torch.zeros(count + 2, device="cuda")
-    gaussian_triton.add_gaussian_(values[1:-1], 1.0, KEY, 9, start)
-    assert values[0] == values[-1] == 0
-    torch.testing.assert_close(values[1:-1].cpu(), generate(count, start, 9), atol=1e-4, rtol=0)

@@ -111,7 +111,7 @@ def _join(rank, world, store):
     if torch.cuda.is_available():
         torch.cuda.set_device(rank if own_gpu else 0)
     dist.init_process_group(
-        "nccl" if own_gpu else "gloo",
+        "cpu:gloo,cuda:nccl" if own_gpu else "gloo",
         init_method=f"file://{store}",
         rank=rank,
         world_size=world,

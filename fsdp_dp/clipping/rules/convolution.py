@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_dp.clipping.parts import Factors, Formed, Part, Parts, wide_bmm
+from fsdp_dp.clipping.parts import Deferred, Factors, Formed, Part, Parts
 from fsdp_dp.clipping.rules.registry import Affine, Recorder, as_autocast_would, rule_for
 from fsdp_dp.clipping.use import Use
 from fsdp_dp.precision.dtypes import wide
@@ -18,6 +18,7 @@ _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 
 # Patches repeat the image once per kernel element, so only so many values are unfolded at once.
 _UNFOLDED_ON_CPU, _UNFOLDED_ON_GPU = 2**19, 2**27
+_MANY_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,26 @@ class _Window:
     dilation: Sequence[int]
     padding: Sequence[tuple[int, int]]
 
-    def patches(self, images: Tensor, places: Sequence[int]) -> Tensor:
-        """Turn (B, n, channels, *size) into (B, channels · kernel, n · places)."""
-        images = F.pad(images, [side for pair in reversed(self.padding) for side in pair])
-        for axis, count in enumerate(places):
+    def patches(self, images: Tensor, places: Sequence[int], channels_last: bool) -> Tensor:
+        """Turn (B, n, channels, *size) into (B, n · places, channels · kernel).
+
+        With `channels_last` the columns are kernel · channels, which is far quicker to copy.
+        """
+        count, sides = len(places), [side for pair in reversed(self.padding) for side in pair]
+        rows, width = images.shape[1] * math.prod(places), images.shape[2] * math.prod(self.kernel)
+        if channels_last:
+            images = F.pad(images.movedim(2, -1), [0, 0, *sides]).contiguous().movedim(-1, 2)
+        else:
+            images = F.pad(images, sides)
+        for axis, length in enumerate(places):
             span = self.dilation[axis] * (self.kernel[axis] - 1) + 1
-            images = images.unfold(3 + axis, span, self.stride[axis]).narrow(3 + axis, 0, count)
+            images = images.unfold(3 + axis, span, self.stride[axis]).narrow(3 + axis, 0, length)
             images = images[..., :: self.dilation[axis]]
-        spatial = range(3, 3 + len(places))
-        images = images.permute(0, 2, *(axis + len(places) for axis in spatial), 1, *spatial)
-        return images.reshape(len(images), images.shape[1] * math.prod(self.kernel), -1)
+        if channels_last:
+            return images.movedim(2, -1).reshape(len(images), rows, width)
+        spatial = range(3, 3 + count)
+        images = images.permute(0, 2, *(axis + count for axis in spatial), 1, *spatial)
+        return images.reshape(len(images), width, rows).mT
 
 
 @rule_for(*_PLAIN, *_TRANSPOSED)
@@ -69,7 +80,9 @@ def convolution(
         if kernel and input is not None:
             # A transposed convolution is the plain one with its input and output exchanged.
             points, images = (input, gradient) if transposed else (gradient, input)
-            yield from kernel.parts(_weight_part(points, images, window, groups))
+            channels_last = groups == 1 and images.shape[2] >= _MANY_CHANNELS
+            part = _weight_part(points, images, window, groups, channels_last)
+            yield from kernel.parts(part, math.prod(window.kernel) if channels_last else 1)
         if shift:
             axes = [1, *range(3, gradient.dim())]
             yield from shift.parts(Formed(gradient.sum(axes, dtype=wide(gradient.dtype))))
@@ -94,20 +107,26 @@ def _window(kernel: Sequence[int], options: dict[str, Any]) -> _Window:
     return _Window(kernel, per_axis(options.get("stride", 1)), dilation, sides)
 
 
-def _weight_part(points: Tensor, images: Tensor, window: _Window, groups: int) -> Part:
+def _weight_part(
+    points: Tensor, images: Tensor, window: _Window, groups: int, channels_last: bool
+) -> Part:
     """Return Σ over places of point ⊗ patch, for points (B, n, p, *places)."""
     places = points.shape[3:]
     left = points.transpose(1, 2).flatten(2)
     examples, p, rows = left.shape
     width = images.shape[2] * math.prod(window.kernel)
-    if groups == 1 and not Factors.formed_is_cheaper(rows, p, width):
-        return Factors(left.mT, window.patches(images, places).mT)
+    at_once = (_UNFOLDED_ON_GPU if left.is_cuda else _UNFOLDED_ON_CPU) // (rows * width)
 
+    def make(some: slice | Tensor) -> Factors:
+        return Factors(left[some].mT, window.patches(images[some], places, channels_last))
+
+    product = Deferred(make, (examples, rows, p, width), at_once)
+    if groups == 1:
+        return product
     d = width // groups
     formed = left.new_empty(examples, p, d, dtype=wide(left.dtype))
-    at_once = max(1, (_UNFOLDED_ON_GPU if left.is_cuda else _UNFOLDED_ON_CPU) // (rows * width))
-    for some in (slice(first, first + at_once) for first in range(0, examples, at_once)):
-        patches = window.patches(images[some], places).reshape(-1, d, rows)
-        product = wide_bmm(left[some].reshape(-1, p // groups, rows), patches.mT)
-        formed[some] = product.view(-1, p, d)
+    for some, factors in product.runs():
+        first, second = (f.unflatten(2, (groups, -1)) for f in (factors.left, factors.right))
+        each = Factors(first.transpose(1, 2).flatten(0, 1), second.transpose(1, 2).flatten(0, 1))
+        formed[some or slice(None)] = each.form().view(-1, p, d)
     return Formed(formed)

@@ -1,12 +1,13 @@
 """Fused experts: a grouped product, in which each run of rows meets its own matrix."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.parts import Factors, Parts
+from fsdp_dp.clipping.parts import Deferred, Factors, Parts
 from fsdp_dp.clipping.rows import first_chosen
 from fsdp_dp.clipping.rules.registry import Recorder, rule_for
 from fsdp_dp.clipping.use import Use
@@ -29,19 +30,34 @@ def grouped_product(
     count = len(weight)
 
     def emit(gradient: Tensor, input: Tensor, experts: Tensor) -> Parts:
-        examples = torch.arange(len(gradient), device=gradient.device)[:, None]
+        examples, rows = experts.shape
         chosen = experts == torch.arange(1, count + 1, device=experts.device)[:, None, None]
-        for expert, most in enumerate(chosen.sum(2).amax(1).tolist()):
-            if most:
-                places, filler = first_chosen(chosen[expert], most)
-                left, right = (
-                    rows[examples, places].masked_fill_(filler[..., None], 0)
-                    for rows in (input, gradient)
-                )
-                yield from trace.entry(expert).parts(Factors(left, right))
+        most = chosen.sum(2).amax(1).tolist()
+        places, filler = first_chosen(chosen.flatten(0, 1), max(most))
+        places = places.view(count, examples, -1)
+        places += torch.arange(examples, device=places.device)[:, None] * rows
+        pair = input.flatten(0, 1), gradient.flatten(0, 1)
+        for expert, (own, mask) in enumerate(zip(places, filler.view_as(places), strict=True)):
+            if size := most[expert]:
+                make = functools.partial(_picked, *pair, own[:, :size], mask[:, :size])
+                sizes = examples, size, input.shape[2], gradient.shape[2]
+                yield from trace.entry(expert).parts(Deferred(make, sizes, examples))
 
     # Counted from 1, as a row of zeros that fills up an example's share belongs to no expert.
     rows = torch.arange(len(input), device=offs.device, dtype=offs.dtype)
     experts = torch.searchsorted(offs, rows, right=True) + 1
     output = op(input, weight.detach(), offs, *rest, **kw)
     return capture.tap(output, Use("experts", trace.names, output.shape[:1], emit), input, experts)
+
+
+def _picked(
+    input: Tensor, gradient: Tensor, places: Tensor, filler: Tensor, examples: slice | Tensor
+) -> Factors:
+    places = places[examples]
+    left, right = (
+        rows.index_select(0, places.flatten()).view(*places.shape, rows.shape[1])
+        for rows in (input, gradient)
+    )
+    for factor in (left, right):
+        factor.masked_fill_(filler[examples][..., None], 0)
+    return Factors(left, right)
