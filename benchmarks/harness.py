@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks.contenders import Step
 
-WARM_UP = 3  # fsdp_dp checks the model in its first two steps
+WARM_UP = 2  # fsdp_dp checks the model in its first two steps
 
 
 @contextlib.contextmanager

@@ -49,9 +49,8 @@ class Collector:
                     if name not in self.gradients:
                         shape = self._parameters.shapes[name]
                         self.gradients[name] = ParameterGradients(name, shape)
-                    self.gradients[name].add(
-                        target, self._units.join(part) if self._units else part
-                    )
+                    joined = self._units.join(part) if self._units else part
+                    self.gradients[name].add(target, joined, tensors)
                     self.gradients[name].operations.add(use.operation)
 
     def hand_over(self, names: Container[str]) -> dict[str, ParameterGradients]:

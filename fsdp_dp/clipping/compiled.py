@@ -20,8 +20,8 @@ def check_at_set_up(model: nn.Module) -> None:
         refuse_compiled_call()
     if any(map(torch_compat.is_compiled, model.modules())):
         warnings.warn(
-            "torch.compile has no effect inside a private model: its blocks run eagerly, so that "
-            "each example's gradient is exact.",
+            "torch.compile has no effect while a private model trains: its blocks run eagerly, "
+            "so that each example's gradient is exact.",
             stacklevel=2,
         )
 
@@ -29,6 +29,6 @@ def check_at_set_up(model: nn.Module) -> None:
 @torch.compiler.disable
 def refuse_compiled_call() -> None:
     raise UnsupportedModelError(
-        "torch.compile is around the call of the private model, where it would hide the "
-        "operations that clipping needs to see; call the model itself, uncompiled"
+        "torch.compile is around the private model's call or backward, where it would hide the "
+        "operations that clipping needs to see; train the model itself, uncompiled"
     )

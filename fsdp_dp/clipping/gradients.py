@@ -1,10 +1,12 @@
 """One parameter's per-example gradients, over all its uses."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fsdp_dp import torch_compat
 from fsdp_dp.clipping.parts import (
     Factors,
     Formed,
@@ -17,6 +19,7 @@ from fsdp_dp.clipping.parts import (
     matrix,
 )
 from fsdp_dp.clipping.products import Grams, add_weighted, norm_terms
+from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.room import Room
 from fsdp_dp.precision.dtypes import wide
 
@@ -58,15 +61,16 @@ class ExampleGradients:
         self._factors: list[Product] = []
         self._lookups: list[Lookups] = []
 
-    def add(self, part: Part) -> None:
+    def add(self, part: Part) -> bool:
+        """Add a part, and tell whether it is kept as it is."""
         if isinstance(part, Lookups):
             self._lookups.append(part)
-        elif isinstance(part, Formed):
-            self._add_formed(part.values)
-        elif part.cheaper_formed:
-            self._add_formed(part.form())
-        else:
+        elif isinstance(part, Product) and not part.cheaper_formed:
             self._factors.append(part)
+        else:
+            self._add_formed(part.values if isinstance(part, Formed) else part.form())
+            return False
+        return True
 
     def settle(self) -> None:
         """Reduce the parts to formed gradients alone, or to at most one of each other kind."""
@@ -172,6 +176,7 @@ class ParameterGradients:
         self.whole = Target(name, 0, matrix(shape))
         self.pieces: dict[Target, ExampleGradients] = {}
         self.operations: set[str] = set()  # none on the general path
+        self._viewed: dict[int, tuple[Tensor, int]] = {}  # with their versions
 
     @property
     def method(self) -> str:
@@ -180,12 +185,21 @@ class ParameterGradients:
         forms = "/".join(sorted({piece.method for piece in self.pieces.values()}))
         return f"{forms} ({', '.join(sorted(self.operations))})"
 
-    def add(self, target: Target, part: Part) -> None:
+    def add(self, target: Target, part: Part, viewed: Sequence[Tensor] = ()) -> None:
+        """Add a part. If it is kept as it is, the `viewed` tensors must stay as they are."""
         if target not in self.pieces:
             self.pieces[target] = ExampleGradients(target.shape)
-        self.pieces[target].add(part)
+        if self.pieces[target].add(part):
+            self._viewed.update({id(t): (t, torch_compat.version(t)) for t in viewed})
 
     def settle(self) -> None:
+        viewed, self._viewed = self._viewed, {}
+        if any(torch_compat.version(tensor) != version for tensor, version in viewed.values()):
+            raise UnsupportedModelError(
+                f"a backward overwrote the input or the output's gradient of {self.whole.name}'s "
+                "layer, which clipping still needs; make the hook or custom backward before that "
+                "layer work out of place"
+            )
         for piece in self.pieces.values():
             piece.settle()
         pairs = itertools.pairwise(sorted(self.pieces)) if len(self.pieces) > 1 else ()

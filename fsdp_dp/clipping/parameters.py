@@ -94,5 +94,6 @@ def _refuse_stray_gradient(origins: Origins, name: str, gradient: Any) -> None:
         raise UnsupportedModelError(
             f"{name} gets a gradient other than through the output of a call of the model, so it "
             "cannot be split by example. Use it only inside model(...), or freeze it with "
-            "requires_grad_(False). For a penalty on the weights, use the optimizer's weight_decay"
+            "requires_grad_(False). For a penalty on the weights, use the optimizer's "
+            "weight_decay, and for a checkpoint of your own, torch.utils.checkpoint"
         )

@@ -77,7 +77,7 @@ class Tape:
         return [outputs[place] for place in call.used], chain
 
     def _record(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and (torch.is_grad_enabled() or model.training):
             compiled.refuse_compiled_call()
         if self._inputs is not None or self.capture.listener is not None:
             raise UnsupportedModelError(
@@ -92,12 +92,12 @@ class Tape:
             for buffer in self._guard.before_forward():
                 if self._origins.table.get(buffer) is None:
                     self._origins.add(buffer, lasting=True)
-        self._forward.enter_context(compiled.eagerly())
         self._after_gather(model)
         self._inputs = inputs = Inputs((args, kwargs))
         arguments = self._placeholder.put_into((args, kwargs)) if inputs.empty else None
         self.blocks.begin(replaying=self._replayed is not None)
         if self._replayed is None and (torch.is_grad_enabled() or model.training):
+            self._forward.enter_context(compiled.eagerly())
             self.capture.begin(inputs, first_steps=self.backward.schedule.covers(self.steps))
             self._forward.enter_context(self.capture.active())
         return arguments
@@ -154,6 +154,8 @@ class Tape:
         return without_placeholder(output) if inputs.empty else output
 
     def _on_backward(self, arrivals: list[Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            compiled.refuse_compiled_call()
         with compiled.eagerly():
             self.backward.run(self, arrivals)
 

@@ -77,10 +77,13 @@ def _join(store: dist.Store, timeout: datetime.timedelta) -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
     # Over gloo the shards agree without waiting for the GPU. Between nodes it must be told its way.
-    with_gloo = size == int(os.environ.get("LOCAL_WORLD_SIZE", 0))
-    with_gloo |= "GLOO_SOCKET_IFNAME" in os.environ
-    back_end = "cpu:gloo,cuda:nccl" if with_gloo else "nccl"
-    dist.init_process_group(back_end, device_id=device, **options)
+    if rank == 0:
+        one_node = size == int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+        store.set("with gloo", str(one_node or "GLOO_SOCKET_IFNAME" in os.environ))
+    if store.get("with gloo") == b"True":
+        dist.init_process_group("cpu:gloo,cuda:nccl", **options)
+    else:
+        dist.init_process_group("nccl", device_id=device, **options)
     return device
 
 

@@ -60,9 +60,10 @@ def FSDP2Wrapper(
     """
     require_process_group("FSDP2Wrapper")
     require_unwrapped(model, "FSDP2Wrapper")
-    device = (
-        torch.device(mesh.device_type) if mesh is not None else communication_device(model, None)
-    )
+    if mesh is None:
+        device = communication_device(model, None, prefer_gpu=True)
+    else:
+        device = torch.device(mesh.device_type)
     policy, setting = _read_precision(mp_policy, precision, device)
     if high_precision_layers is None:
         high_precision_layers = opacus_high_precision_layers or ()

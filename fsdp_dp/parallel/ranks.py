@@ -114,12 +114,16 @@ def current_device(device_type: str) -> torch.device:
     return torch.device(device_type, torch.get_device_module(device_type).current_device())
 
 
-def communication_device(model: nn.Module, group: dist.ProcessGroup | None) -> torch.device:
+def communication_device(
+    model: nn.Module, group: dist.ProcessGroup | None, prefer_gpu: bool = False
+) -> torch.device:
     """Return the device on which `group` can exchange the model's tensors."""
     for parameter in model.parameters():
         if parameter.device.type not in ("cpu", "meta"):
             return parameter.device
-    if _back_ends(group).get("cuda") != dist.Backend.NCCL or not torch.cuda.is_available():
+    back_ends = _back_ends(group)
+    has_nccl = back_ends.get("cuda") == dist.Backend.NCCL and torch.cuda.is_available()
+    if not has_nccl or ("cpu" in back_ends and not prefer_gpu):
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ and not torch.cuda.is_initialized():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # else all ranks would take GPU 0

@@ -75,4 +75,8 @@ def test_compiling_the_private_call_is_refused():
     for call in (model, lambda x: model(x)):
         with pytest.raises(UnsupportedModelError, match=r"torch\.compile is around"):
             torch.compile(call, backend="eager")(torch.ones(4, 4))
-    assert model(torch.ones(4, 4)).requires_grad
+    with pytest.raises(UnsupportedModelError, match=r"torch\.compile is around"):
+        torch.compile(lambda y: y.sum().backward(), backend="eager")(model(torch.ones(4, 4)))
+    with torch.no_grad():
+        compiled = torch.compile(model.eval(), backend="eager")
+        assert torch.equal(compiled(torch.ones(4, 4)), model(torch.ones(4, 4)))

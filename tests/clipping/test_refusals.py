@@ -345,3 +345,24 @@ def test_writes_to_a_parameter(pool):
 def test_embedding_options(option):
     model = composed(lambda m, x: F.embedding(x.argmax(2), m.w, **option))
     refuse_and_keep_weights(model, f"w .*set {next(iter(option))}=")
+
+
+class Overwriting(torch.autograd.Function):
+    """Recovers its input in the memory of its output, as in-place activations do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(output := 2 * x)
+        return output
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.saved_tensors[0].div_(2)
+        return 2 * gradient
+
+
+def test_a_backward_that_overwrites_what_is_kept_is_refused():
+    layers = {name: nn.Linear(8, 8) for name in "ab"}
+    model = Composed(lambda m, x: m.b(Overwriting.apply(m.a(x))), **layers)
+    with pytest.raises(UnsupportedModelError, match=r"overwrote the input .* of b\.weight"):
+        private_sums(model, torch.randn(1, 8), torch.tensor([0]), 1.0)
