@@ -1,15 +1,21 @@
 """Differentially private training of PyTorch models on many GPUs, in mixed precision.
 
-The names in `__all__` are the public surface. Everything in the submodules may change.
+The names in `__all__`, here and in the modules of `integrations`, are the public surface.
+Everything else may change.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fsdp_dp.compat import missing
+
 if TYPE_CHECKING:
     from fsdp_dp.clipping.rules.custom import register_rule
+    from fsdp_dp.compat.batches import BatchMemoryManager
+    from fsdp_dp.compat.validator import ModuleValidator
     from fsdp_dp.engine import PrivacyEngine
     from fsdp_dp.errors import BudgetExhaustedError, CheckpointError, UnsupportedModelError
+    from fsdp_dp.losses import classification_loss, language_model_loss
     from fsdp_dp.parallel.ddp import DPDDP
     from fsdp_dp.parallel.fsdp import FSDP2Wrapper
     from fsdp_dp.scaler import GradScaler
@@ -17,31 +23,41 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DPDDP",
+    "BatchMemoryManager",
     "BudgetExhaustedError",
     "CheckpointError",
     "FSDP2Wrapper",
     "GradScaler",
+    "ModuleValidator",
     "PrivacyEngine",
     "UnsupportedModelError",
+    "classification_loss",
+    "language_model_loss",
     "register_rule",
     "verify",
 ]
 
 # Loaded on first use, so that the command line can answer without importing torch.
 _HOMES = {
+    "BatchMemoryManager": "fsdp_dp.compat.batches",
     "BudgetExhaustedError": "fsdp_dp.errors",
     "CheckpointError": "fsdp_dp.errors",
     "DPDDP": "fsdp_dp.parallel.ddp",
     "FSDP2Wrapper": "fsdp_dp.parallel.fsdp",
     "GradScaler": "fsdp_dp.scaler",
+    "ModuleValidator": "fsdp_dp.compat.validator",
     "PrivacyEngine": "fsdp_dp.engine",
     "UnsupportedModelError": "fsdp_dp.errors",
+    "classification_loss": "fsdp_dp.losses",
+    "language_model_loss": "fsdp_dp.losses",
     "register_rule": "fsdp_dp.clipping.rules.custom",
     "verify": "fsdp_dp.verification",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in missing.INSTEAD:  # `from … import` would drop an AttributeError's text
+        raise ImportError(missing.lacks("fsdp_dp", name))
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -50,6 +50,12 @@ class PrivateCriterion:
             terms = self._unreduced(*args, **kwargs)
         self._refuse_broadcast(terms, given)
         call, operations = trace_to_model(terms)
+        if not self._tape.axes.batch_first:
+            count = call.examples if call else self._tape.latest_shape[:1].numel()
+            turn, shape, native = self._tape.axes.of("losses", terms, count), None, terms.shape
+            terms, args, kwargs = map_tensors(
+                lambda t: turn.forth(t) if t.shape == native else t, (terms, args, kwargs)
+            )
         examples = self._count_examples(terms, shape, call)
         if examples == 0:
             return terms.sum()

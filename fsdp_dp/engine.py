@@ -23,7 +23,12 @@ from torch.utils.data import DataLoader
 from fsdp_dp import check
 from fsdp_dp.checkpoint import contents
 from fsdp_dp.checkpoint.progress import Progress
+from fsdp_dp.clipping.axes import Axes
 from fsdp_dp.clipping.options import Bounds, choose_style
+from fsdp_dp.compat import missing
+from fsdp_dp.compat.accountant import Accountant
+from fsdp_dp.compat.module import Hooks, dressed
+from fsdp_dp.compat.validator import ModuleValidator
 from fsdp_dp.criterion import PrivateCriterion, criterion_to_return
 from fsdp_dp.explain import describe
 from fsdp_dp.mechanism import Mechanism
@@ -34,6 +39,7 @@ from fsdp_dp.optimizer import (
     mechanism_behind,
     refuse_unusable,
 )
+from fsdp_dp.parallel.ddp import inside_stock_ddp
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.ranks import Ranks, require_agreement
 from fsdp_dp.precision.models import adopt, set_up_whole, setting_for, setting_of
@@ -103,6 +109,13 @@ class PrivacyEngine:
         # From checkpoints that were loaded into modules before they were made private.
         self._loaded: weakref.WeakKeyDictionary[nn.Module, Progress] = weakref.WeakKeyDictionary()
 
+    get_compatible_module = ModuleValidator.fix_and_validate  # Opacus' name for it
+
+    @property
+    def accountant(self) -> Accountant:
+        """The account, with the methods of Opacus' accountants that read, save and load."""
+        return Accountant(self._account, self._accountant, self.get_epsilon)
+
     def make_private(
         self,
         *,
@@ -121,6 +134,7 @@ class PrivacyEngine:
         grad_sample_mode: str | None = None,
         noise_generator: torch.Generator | None = None,
         batch_first: bool = True,
+        wrap_model: bool = True,
         precision: Any = None,
         clipping: str = "flat",
         target_unclipped_quantile: float | None = None,
@@ -128,14 +142,15 @@ class PrivacyEngine:
         min_clipbound: float | None = None,
         max_clipbound: float | None = None,
         unclipped_num_std: float | None = None,
+        **unknown: Any,
     ) -> tuple[Any, ...]:
         """Return (module, optimizer, criterion, data_loader) for private training.
 
         All ranks call this together, with the same settings and the same data set.
 
         Args:
-            module: The result of `FSDP2Wrapper`, `fully_shard` or `DPDDP`, or a plain module on one
-                process. It is hooked in place.
+            module: The result of `FSDP2Wrapper`, `fully_shard`, `DPDDP` or torch's DDP, or a
+                plain module on one process. It is hooked in place.
             optimizer: Any optimizer over the module's parameters that needs no closure.
             data_loader: Its `batch_size` is per rank with a `DistributedSampler`, else global.
             noise_multiplier: The noise's standard deviation, in units of `max_grad_norm`.
@@ -160,7 +175,9 @@ class PrivacyEngine:
                 return a criterion (cross entropy unless given); "hooks", "functorch" and "ew" do
                 not. By default one is returned if one is given.
             noise_generator: Derive the key from this generator, for experiments.
-            batch_first: Must be True.
+            batch_first: False for a model whose arguments hold the examples second.
+            wrap_model: With False, return an object whose `cleanup()` takes the hooks off again in
+                place of the module, as Opacus does.
             precision: A dtype, its name, or a dict of the keys in docs/precision.md, for a module
                 that did not get one from its wrapper.
             clipping: "flat", "per_layer", "per_group", "automatic" or "adaptive". The remaining
@@ -172,11 +189,12 @@ class PrivacyEngine:
             unclipped_num_std: The noise on the count of unclipped examples. By default it is a
                 twentieth of the batch size, and at least twice the noise multiplier.
         """
-        if not check.flag("batch_first", batch_first):
-            raise ValueError(
-                "batch_first=False is not supported; give the model the examples along the first "
-                "dimension, and transpose inside its forward"
-            )
+        missing.refuse_keywords("make_private", unknown)
+        axes, wrapper = Axes(check.flag("batch_first", batch_first)), module
+        if user_ids is not None and not batch_first:
+            raise ValueError("user_ids needs the examples first; drop batch_first=False")
+        check.flag("wrap_model", wrap_model)
+        module = inside_stock_ddp(module)
         if max_physical_batch_size is not None:
             max_physical_batch_size = check.count(
                 "max_physical_batch_size", max_physical_batch_size
@@ -184,11 +202,7 @@ class PrivacyEngine:
         criterion = criterion_to_return(criterion, grad_sample_mode)
         sampling = poisson_sampling, sample_rate, user_ids, max_records_per_user
         layout, data_loader, epochs = _examine(module, data_loader, *sampling)
-        if epochs.users and (max_physical_batch_size or epochs.users.cap) < epochs.users.cap:
-            raise ValueError(
-                "max_physical_batch_size must be at least max_records_per_user, as a person's "
-                "examples are clipped together"
-            )
+        ledger = Ledger(epochs, self._account, layout.ranks.size, max_physical_batch_size)
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
@@ -247,13 +261,12 @@ class PrivacyEngine:
             account.caveats.add(ROUNDED_UNACCEPTED)
             warnings.warn(_ROUNDING, stacklevel=2)
 
-        ledger = Ledger(epochs, account, ranks.size, max_physical_batch_size)
         mechanism = Mechanism(module, layout, plan, style, setting, ledger, key.derive("noise"))
         if (earlier := _mechanism_of(module)) is not None:
             earlier.tape.detach()
             if earlier.loss_scale and mechanism.loss_scale:
                 mechanism.loss_scale.load(earlier.loss_scale.state())
-        mechanism.tape.plain_loss = criterion is None
+        mechanism.tape.plain_loss, mechanism.tape.axes = criterion is None, axes
         if (progress := self._loaded.pop(module, None)) is not None:
             progress.resume(mechanism, self._generators_key())
         _MECHANISMS[module] = weakref.ref(mechanism)
@@ -264,9 +277,10 @@ class PrivacyEngine:
         sampler = draws if poisson_sampling else FixedSampler(data_loader)
         workers = key.derive(f"workers of rank {ranks.index}")
         loader = PrivateLoader(data_loader, sampler, ledger, workers)
+        first = (dressed if wrap_model else Hooks)(wrapper, _release)
         if criterion is None:
-            return module, private, loader
-        return module, private, PrivateCriterion(criterion, private.tape, loss_reduction), loader
+            return first, private, loader
+        return first, private, PrivateCriterion(criterion, private.tape, loss_reduction), loader
 
     def make_private_with_epsilon(
         self,
@@ -291,16 +305,18 @@ class PrivacyEngine:
         delta = check.probability("target_delta", target_delta)
         if (epochs is None) == (steps is None):
             raise ValueError("give the length of training as either epochs or steps")
-        inspect.signature(self.make_private).bind_partial(**arguments)  # before the slow search
+        known = inspect.signature(self.make_private).parameters  # checked before the slow search
+        missing.refuse_keywords("make_private_with_epsilon", arguments.keys() - known.keys())
         if "noise_multiplier" in arguments:
             raise TypeError(
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
         people = arguments.get("user_ids"), arguments.get("max_records_per_user")
-        layout, _, epoch = _examine(module, data_loader, poisson_sampling, sample_rate, *people)
+        inner = inside_stock_ddp(module)
+        layout, _, epoch = _examine(inner, data_loader, poisson_sampling, sample_rate, *people)
         if isinstance(optimizer := arguments.get("optimizer"), Optimizer):
             adopt_account(optimizer.param_groups, self._account)
-        setting = setting_for(module, arguments.get("precision"), layout.sharded)
+        setting = setting_for(inner, arguments.get("precision"), layout.sharded)
         if _rounds(setting, layout.ranks, unaccepted=True):
             raise ValueError(_ROUNDING)
         total = check.count("steps", steps) if epochs is None else check.count("epochs", epochs)
@@ -363,6 +379,7 @@ class PrivacyEngine:
         checkpoint_dict: Mapping[str, Any] | None = None,
         noise_scheduler: Any = None,
         grad_clip_scheduler: Any = None,
+        **unknown: Any,
     ) -> None:
         """Save the run, with its privacy account, to the folder `path`. All ranks call this.
 
@@ -378,6 +395,7 @@ class PrivacyEngine:
             noise_scheduler: One more scheduler, under Opacus' name for it.
             grad_clip_scheduler: Likewise.
         """
+        missing.refuse_keywords("save_checkpoint", unknown)
         more = noise_scheduler, grad_clip_scheduler
         run = self._run(path, module, optimizer, schedulers, more, scaler)
         contents.save(path, run, checkpoint_dict or {})
@@ -392,6 +410,7 @@ class PrivacyEngine:
         scaler: Any = None,
         noise_scheduler: Any = None,
         grad_clip_scheduler: Any = None,
+        **unknown: Any,
     ) -> dict[str, Any]:
         """Load what `save_checkpoint` saved, or raise `CheckpointError` and change nothing.
 
@@ -399,13 +418,14 @@ class PrivacyEngine:
         with "step" and "epoch" for the steps and whole epochs done, unless it has those keys. Given
         the optimizer, the next loop over the private loader finishes the epoch.
         """
+        missing.refuse_keywords("load_checkpoint", unknown)
         more = noise_scheduler, grad_clip_scheduler
         run = self._run(path, module, optimizer, schedulers, more, scaler)
         found, progress = contents.load(path, run)
         if progress is None:
             return found
         if run.mechanism is None:
-            self._loaded[module] = progress
+            self._loaded[run.module] = progress
         else:
             progress.resume(run.mechanism, run.key)
             progress.warn_of_other_noise(run.mechanism)
@@ -419,6 +439,9 @@ class PrivacyEngine:
         if self._latest is None or (mechanism := self._latest[0]()) is None:
             raise RuntimeError("there is no model to explain; call make_private first")
         print(describe(mechanism.tape, self._latest[1]))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(missing.lacks("PrivacyEngine", name))
 
     def _check_question(self, delta: float, accepted: bool) -> None:
         check.probability("delta", delta)
@@ -438,6 +461,7 @@ class PrivacyEngine:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"a checkpoint is a folder; give its path, got {type(path).__name__}")
         _require_module(module)
+        module = inside_stock_ddp(module, getattr(module, "require_backward_grad_sync", False))
         mechanism = _mechanism_of(module) or mechanism_behind(optimizer)
         if mechanism is not None and mechanism.ledger.account is not self._account:
             raise ValueError("another engine made this module private; use that one")
@@ -474,6 +498,13 @@ class PrivacyEngine:
 
 def _mechanism_of(module: nn.Module) -> Mechanism | None:
     return _MECHANISMS[module]() if module in _MECHANISMS else None
+
+
+def _release(wrapper: nn.Module) -> None:
+    module = inside_stock_ddp(wrapper, reducing=True)
+    if (mechanism := _mechanism_of(module)) is not None:
+        mechanism.tape.detach()
+        del _MECHANISMS[module]
 
 
 def _rounds(setting: Precision, ranks: Ranks, unaccepted: bool = False) -> bool:

@@ -147,6 +147,24 @@ def losses_of_this_backward() -> list[Tensor]:
     return list(tensors_in(frame.f_locals.get("tensors"))) if frame else []
 
 
+def takes_a_mean(node: Any) -> bool:
+    """Tell whether the loss behind this autograd node has `reduction="mean"`."""
+    return node._saved_reduction == 1
+
+
+def shape_of_input(node: Any) -> list[int]:
+    """Return the shape of the first operand of the operation behind this autograd node."""
+    earlier, place = node.next_functions[0]
+    return list(earlier._input_metadata[place].shape)
+
+
+def has_class_weights(node: Any) -> bool:
+    try:
+        return node._saved_weight is not None
+    except RuntimeError:  # it had some, which its backward has freed
+        return True
+
+
 def map_over_rows(function: Callable[[Tensor], tuple[Tensor, ...]], rows: Tensor) -> list[Tensor]:
     """Return the stacked results of `function`, which runs a backward, for each of `rows`."""
     try:

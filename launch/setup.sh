@@ -20,8 +20,9 @@ else
     fi
     echo "Installing into $venv. This takes a few minutes, once." >&2
     [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-    "$python" -m pip install --quiet --requirement "$root/launch/requirements.txt" >&2
-    "$python" -m pip install --quiet --editable "$root[hf,dev]" >&2
+    "$python" -m pip install --quiet --no-compile --requirement "$root/launch/requirements.txt" >&2
+    "$python" -m pip install --quiet --no-compile --editable "$root[hf,lightning,dev]" >&2
+    "$python" -m compileall -qq -j0 "$venv/lib" >/dev/null 2>&1 || true # pip uses one core
     echo "$wanted" >"$venv/.installed"
   fi
 fi

@@ -44,7 +44,7 @@ def run_epoch(model, optimizer, criterion, loader):
         ("grad_sample_mode", "ghosts"),
         ("loss_reduction", "none"),
         ("clipping", "per_example"),
-        ("batch_first", False),
+        ("batch_first", "no"),
     ],
 )
 def test_bad_arguments_are_named(name, value):

@@ -18,7 +18,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_dp import torch_compat
 from fsdp_dp.clipping.inlet import Inlet
 from fsdp_dp.clipping.inputs import Sketch
 from fsdp_dp.clipping.replay import Recording
@@ -28,8 +27,6 @@ from fsdp_dp.identity import Identity
 from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.precision.dtypes import HALF, widen
 from fsdp_dp.trees import map_tensors, tensors_in
-
-_PAIRWISE = ("MmBackward0", "CdistBackward0", "EuclideanDistBackward0")
 
 
 @dataclass(eq=False)
@@ -143,16 +140,6 @@ def trace_to_model(tensor: Tensor) -> tuple[Call | None, tuple[str, ...]]:
     """Return a private model's call that `tensor` comes from, if any, and the operations since."""
     nodes = list(walk([tensor.grad_fn]))
     return next(filter(None, map(call_of, nodes)), None), tuple(node.name() for node in nodes)
-
-
-def loss_pairs_rows() -> bool:
-    """Tell whether the loss of the running backward meets each row of an output with all others."""
-    losses = [loss.grad_fn for loss in torch_compat.losses_of_this_backward()]
-    products = (node for node in walk(losses) if node.name() in _PAIRWISE)
-    return any(
-        all(any(map(call_of, walk([operand]))) for operand, _ in node.next_functions)
-        for node in products
-    )
 
 
 def call_of(node: Any) -> Call | None:

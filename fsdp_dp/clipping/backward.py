@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from fsdp_dp.clipping.anchor import Arrival, Call, loss_pairs_rows, second_backward
+from fsdp_dp.clipping import plain_loss
+from fsdp_dp.clipping.anchor import Arrival, Call, second_backward
 from fsdp_dp.clipping.blocks import Blocks
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.findings import Findings
@@ -65,6 +66,7 @@ class Backward:
     ) -> None:
         self._ranks, self.plan, self._style, self._sink = ranks, plan, style, sink
         self.loss_scale = loss_scale
+        self.loss_divisor = 1  # by which a framework divides each loss, to accumulate
         self._findings, self.schedule = Findings(), Schedule()
         self._warned_of: set[str] = set()
         self.methods: dict[str, str] = {}  # by parameter, as of the latest backward that used it
@@ -72,6 +74,7 @@ class Backward:
 
     def run(self, tape: Replayer, arrivals: list[Arrival]) -> None:
         arrivals.sort(key=lambda arrival: -arrival[0].number)
+        plain_loss.refuse_shared_divisors(arrivals)
         calls = [call for call, _ in arrivals]
         examples = _common_examples(calls)
         graph = Graph([_branch(*a) for a in arrivals], examples, tape.capture, tape.parameters)
@@ -132,7 +135,8 @@ class Backward:
                 "run them alike"
             )
         summed = self.plan.loss_reduction == "sum" or calls[0].share is not None
-        return (self.plan.divisor if summed else graph.examples) / (loss_scale or 1)
+        factor = self.loss_divisor / (loss_scale or 1)
+        return (self.plan.divisor if summed else graph.examples) * factor
 
     def _prepare(
         self, tape: Replayer, calls: list[Call], graph: Graph, uses: list[Use]
@@ -145,12 +149,7 @@ class Backward:
         due = examples > 1 and self.schedule.due(tape.steps)
         if due:
             self._findings.forget()
-            if loss_pairs_rows():
-                raise UnsupportedModelError(
-                    "the loss multiplies the model's outputs with each other across the batch, as "
-                    "with in-batch negatives, so no example has a gradient of its own; compare "
-                    "only the outputs of one example, as in (a * b).sum(1)"
-                )
+            plain_loss.refuse_pairs_of_rows()
         astray = examples > 1 and strayed([doubt for call in calls for doubt in call.doubts])
         known = not astray and self._findings.recall(outputs, uses, examples)
         new = not known and self._findings.meet(outputs, uses, examples)
@@ -219,7 +218,8 @@ def _branch(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:
                 f"not hold the {call.examples} examples along its first dimension. A loss that "
                 "the model reduces itself, such as a Hugging Face model's `loss` or a "
                 "load-balancing `aux_loss`, cannot be split by example; pass the logits to the "
-                "criterion instead. If the model ends in squeeze(), name the dimension"
+                "criterion, or to fsdp_dp.language_model_loss or classification_loss. If the "
+                "model ends in squeeze(), name the dimension"
             )
     return [inlet for _, inlet, _ in used], [gradient for _, _, gradient in used], call.chain
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.distributed.tensor import DTensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.parts import (
@@ -97,7 +98,9 @@ class Origins:
         lasting: bool = False,
     ) -> None:
         version = None if lasting else torch_compat.version(tensor)
-        self.table.put(tensor, Origin(sources, place, version))
+        # `Module.to` refuses a sharded parameter to which there is a weak reference.
+        enter = self.table.hold if lasting and isinstance(tensor, DTensor) else self.table.put
+        enter(tensor, Origin(sources, place, version))
 
     def add_source(
         self,

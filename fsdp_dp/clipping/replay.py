@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fsdp_dp import torch_compat
+from fsdp_dp.clipping.axes import Turn
 from fsdp_dp.clipping.inputs import with_examples
 from fsdp_dp.clipping.operations import named
 from fsdp_dp.trees import tensors_in
@@ -55,9 +56,14 @@ class Recording:
     """The arguments and the surroundings of one call."""
 
     def __init__(
-        self, arguments: Any, device: torch.device, generators: Sequence[torch.Generator]
+        self,
+        arguments: Any,
+        turn: Turn,
+        device: torch.device,
+        generators: Sequence[torch.Generator],
     ) -> None:
-        self.arguments, self._device, self._generators = arguments, device, generators
+        self.arguments, self._turn = turn.forth(arguments), turn
+        self._device, self._generators = device, generators
         self._versions = [torch_compat.version(tensor) for tensor in tensors_in(arguments)]
         self._random = self.ended_at = RandomState(device, generators)
         enabled = torch.is_autocast_enabled(device.type)
@@ -72,7 +78,7 @@ class Recording:
         """Call `model` with the same random numbers, and example `donors[i]` in place of i."""
         with self._undone(model), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real call has given them
-            args, kwargs = with_examples(self.arguments, donors, exaggerate)
+            args, kwargs = self._turn.back(with_examples(self.arguments, donors, exaggerate))
             self._random.restore()
             autocast = torch.autocast(self._device.type, self.autocast, self.autocast is not None)
             with autocast, torch_compat.checkpoints_not_reentrant():

@@ -89,15 +89,8 @@ class StateGuard:
 
     def _check_modules(self) -> None:
         for name, module in self._suspects:
-            place = f"{name or 'the model'} ({type(module).__name__})"
-            if torch_compat.is_batch_norm(module):
-                if module.training or module.running_mean is None:
-                    raise _batch_statistics(place)
-            elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                if module.max_norm is not None:
-                    raise _renormalises(place)
-            elif module.training and module.track_running_stats:
-                raise _running_statistics(place)
+            if error := layer_error(name, module):
+                raise error
 
     def _name(self, tensor: Tensor | None) -> str:
         entry = self._versions.get(id(tensor))
@@ -127,6 +120,18 @@ class StateGuard:
             values.dtype == tensor.dtype and values.is_set_to(tensor)
         ):  # an idle `to`
             raise _written(entry[0])
+
+
+def layer_error(name: str, module: Any) -> UnsupportedModelError | None:
+    """Return why this layer is refused in its present mode, if it is."""
+    place = f"{name or 'the model'} ({type(module).__name__})"
+    if torch_compat.is_batch_norm(module):
+        return _batch_statistics(place) if module.training or module.running_mean is None else None
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return None if module.max_norm is None else _renormalises(place)
+    if _is_suspect(module) and module.training and module.track_running_stats:
+        return _running_statistics(place)
+    return None
 
 
 def _is_suspect(module: nn.Module) -> bool:

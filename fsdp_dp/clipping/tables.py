@@ -22,5 +22,9 @@ class ByIdentity(Generic[V]):
         key, entries = id(tensor), self.entries
         entries[key] = (value, weakref.ref(tensor, lambda _: entries.pop(key, None)))
 
+    def hold(self, tensor: Tensor, value: V) -> None:
+        """Like `put`, but keep `tensor` alive."""
+        self.entries[id(tensor)] = (value, tensor)
+
     def holds_any(self, tensors: list[Tensor]) -> bool:
         return not self.entries.keys().isdisjoint(map(id, tensors))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fsdp_dp.clipping import compiled
 from fsdp_dp.clipping.anchor import Anchors, Call
+from fsdp_dp.clipping.axes import Axes
 from fsdp_dp.clipping.backward import Backward
 from fsdp_dp.clipping.blocks import Blocks
 from fsdp_dp.clipping.capture import Capture
@@ -33,6 +34,7 @@ class Tape:
         self.model, self.layout, self.backward = model, layout, backward
         self.steps = 0  # the optimizer counts them
         self.plain_loss = False  # whether no criterion sees to Note [Rounding and the mean]
+        self.axes = Axes(batch_first=True)
         self.latest_shape = torch.Size()  # of the latest forward's first output
         self.anchors = Anchors(self._on_backward, backward.plan.batch_size)
         self._guard, self._origins = StateGuard(model), Origins()
@@ -85,7 +87,8 @@ class Tape:
                 "recurse into, or checkpoint, its submodules instead"
             )
         if self._replayed is None and torch.is_grad_enabled():
-            self._recording = Recording((args, kwargs), self._device, self._generators)
+            turn = self.axes.of_arguments((args, kwargs))
+            self._recording = Recording((args, kwargs), turn, self._device, self._generators)
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._replayed is None:
@@ -93,14 +96,15 @@ class Tape:
                 if self._origins.table.get(buffer) is None:
                     self._origins.add(buffer, lasting=True)
         self._after_gather(model)
-        self._inputs = inputs = Inputs((args, kwargs))
-        arguments = self._placeholder.put_into((args, kwargs)) if inputs.empty else None
+        turn = self.axes.of_arguments((args, kwargs))
+        self._inputs = inputs = Inputs(arguments := turn.forth((args, kwargs)))
+        arguments = self._placeholder.put_into(arguments) if inputs.empty else arguments
         self.blocks.begin(replaying=self._replayed is not None)
         if self._replayed is None and (torch.is_grad_enabled() or model.training):
             self._forward.enter_context(compiled.eagerly())
             self.capture.begin(inputs, first_steps=self.backward.schedule.covers(self.steps))
             self._forward.enter_context(self.capture.active())
-        return arguments
+        return turn.back(arguments)
 
     def _after_gather(self, module: nn.Module) -> None:
         self._guard.watch(self.parameters.follow(module))
@@ -119,10 +123,12 @@ class Tape:
         inputs, recording, chain = self._finished, self._recording, self.blocks.end()
         self._finished = self._recording = None
         assert inputs is not None
+        turn = self.axes.of("outputs", output, inputs.sketch.examples)
         if self._replayed is not None:
-            self._replayed += [list(tensors_in(output)), chain]
+            self._replayed += [list(tensors_in(turn.forth(output))), chain]
             return None
         uses, doubts = self.capture.finish(output)
+        output = turn.forth(output)
         self._guard.after_forward()
         self.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
         if torch.is_grad_enabled() and recording is not None:
@@ -151,7 +157,7 @@ class Tape:
                 share is not None and self.plain_loss
             )
             output = self.anchors.attach(output, call, widened)
-        return without_placeholder(output) if inputs.empty else output
+        return turn.back(without_placeholder(output) if inputs.empty else output)
 
     def _on_backward(self, arrivals: list[Any]) -> None:
         if torch.compiler.is_dynamo_compiling():

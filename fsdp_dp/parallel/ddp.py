@@ -6,7 +6,9 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 
+from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ranks import (
     Axis,
     Ranks,
@@ -58,11 +60,33 @@ def replicas_of(model: nn.Module) -> Axis | None:
     return _REPLICAS.get(model)
 
 
+def is_wrapped(model: nn.Module) -> bool:
+    return any(isinstance(m, FSDPModule) or m in _REPLICAS for m in model.modules())
+
+
+def inside_stock_ddp(model: Any, reducing: bool = False) -> nn.Module:
+    """Return the model in torch's or Opacus' DDP wrapper, as if `DPDDP` had it, or else `model`.
+
+    The wrapper then stays only to be called, unless it is to be `reducing` gradients again.
+    """
+    if isinstance(model, DistributedDataParallel):
+        if model.static_graph or model.mixed_precision is not None:
+            raise UnsupportedModelError(
+                "DistributedDataParallel's static_graph and mixed_precision handle gradients "
+                "before they are clipped; drop them, or use fsdp_dp.DPDDP"
+            )
+        model.require_backward_grad_sync = reducing
+    elif type(model).__name__ != "DifferentiallyPrivateDistributedDataParallel":
+        return model
+    _REPLICAS[model.module] = Axis(getattr(model, "process_group", dist.group.WORLD))
+    return model.module
+
+
 def require_unwrapped(model: nn.Module, wrapper: str) -> None:
     """Raise unless `model` is a module that no strategy has claimed yet."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{wrapper} takes a torch.nn.Module, got {type(model).__name__}")
-    if any(isinstance(m, FSDPModule) or m in _REPLICAS for m in model.modules()):
+    if is_wrapped(model):
         raise ValueError(
             f"{wrapper} got a model that is already sharded or replicated; "
             "pass that model to make_private as it is"

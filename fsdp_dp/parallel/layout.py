@@ -75,6 +75,10 @@ def _refuse_other_wrappers(model: nn.Module) -> None:
                 f"{type(module).__name__} combines gradients before they are clipped; "
                 "wrap the plain model in fsdp_dp.DPDDP or fsdp_dp.FSDP2Wrapper instead"
             )
+        if type(module).__name__.startswith("GradSampleModule"):
+            raise UnsupportedModelError(
+                "the model is in Opacus' GradSampleModule; pass its to_standard_module()"
+            )
         if module is not model and replicas_of(module) is not None:
             raise UnsupportedModelError(
                 "DPDDP wraps only a part of the model; wrap the module that make_private gets"

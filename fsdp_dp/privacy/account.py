@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from fsdp_dp import check
 from fsdp_dp.errors import CheckpointError
 from fsdp_dp.privacy.budget import Budget
 from fsdp_dp.privacy.history import Gaussian, History
@@ -96,6 +97,19 @@ class Account:
             "this engine and the saved run each count steps that the other has not, and one "
             "account cannot replace the other; load into a new PrivacyEngine"
         )
+
+    def load_foreign(self, history: Iterable[Sequence[float]]) -> None:
+        """Start from another library's Poisson steps: (noise multiplier, rate, how many)."""
+        spent: Counter[Gaussian] = Counter()
+        for sigma, rate, count in history:
+            step = Gaussian(check.non_negative("σ", sigma), check.rate("the sample rate", rate))
+            spent[step] += check.count("the number of steps", count)
+        if self.steps:
+            raise CheckpointError("this engine has counted steps; load into a new PrivacyEngine")
+        if spent:
+            settings = dict.fromkeys(("sample_rate", "noise_multiplier", "max_grad_norm"))
+            self.settings = settings | {"sampler": "poisson", "unit": "record"}
+            self.history, self._steps_by_engine = spent, Counter(foreign=spent.total())
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Take over a saved account, unless this one is ahead of it."""

@@ -25,8 +25,18 @@ class Ledger:
     """Charges a step as sampled only if it used the loader's next draw, whole and once."""
 
     def __init__(self, epochs: Epochs, account: Account, ranks: int, max_size: int | None) -> None:
-        self.epochs, self.account, self._ranks, self.max_size = epochs, account, ranks, max_size
+        self.epochs, self.account, self._ranks = epochs, account, ranks
+        self.limit_batches(max_size)
         self.resume(None)
+
+    def limit_batches(self, max_size: int | None) -> None:
+        """Set the most examples that the loader gives a rank at once."""
+        if (users := self.epochs.users) and (max_size or users.cap) < users.cap:
+            raise ValueError(
+                "max_physical_batch_size must be at least max_records_per_user, as a person's "
+                "examples are clipped together"
+            )
+        self.max_size = max_size
 
     def resume(self, epoch: Epoch | None) -> None:
         """Forget all batches and passes, and have the next loop continue `epoch`, if given."""

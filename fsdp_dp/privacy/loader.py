@@ -25,8 +25,9 @@ class _Feed:
     def __iter__(self) -> Iterator[list[int]]:
         if self.indices is None:
             raise TypeError(
-                "only the private loader can read its batch_sampler; for smaller batches, pass "
-                "max_physical_batch_size to make_private"
+                "only the private loader can read its batch_sampler; for smaller batches, use "
+                "max_physical_batch_size or fsdp_dp.BatchMemoryManager, and under Accelerate, "
+                "fsdp_dp.integrations.accelerate.prepare_private"
             )
         return self.indices
 
@@ -60,7 +61,7 @@ class PrivateLoader(DataLoader[Any]):
         vars(self).update(sampler=original.sampler, batch_size=original.batch_size)
         self.original = original
         self._sampler, self._ledger = sampler, ledger
-        self._max_size = ledger.max_size and ledger.max_size // (users.cap if users else 1)  # units
+        self.least_parts = 1  # micro-batches in a draw
         self._worker_key = worker_key
         self._newest: Epoch | None = None
 
@@ -81,6 +82,16 @@ class PrivateLoader(DataLoader[Any]):
             epoch.exhausted = True
         finally:
             epoch.closed = True
+
+    def by_draw(self) -> Iterator[list[tuple[Any, int]]]:
+        """Yield all of a draw's micro-batches at once, each with its number of examples."""
+        draw = []
+        for batch in self:
+            latest = self._ledger.matcher.waiting[-1]
+            draw.append((batch, latest.size))
+            if latest.part + 1 == latest.parts:
+                yield draw
+                draw = []
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(
@@ -116,11 +127,13 @@ class PrivateLoader(DataLoader[Any]):
         self, epoch: Epoch, start: int, shares: Iterator[Share]
     ) -> Iterator[tuple[MicroBatch, list[int]]]:
         for draw, (share, largest, number) in enumerate(shares, start):
-            parts = max(1, math.ceil(largest / self._max_size)) if self._max_size else 1
+            users, size = self._ledger.epochs.users, self._ledger.max_size
+            most = size and size // (users.cap if users else 1)  # units
+            parts = max(self.least_parts, math.ceil(largest / most) if most else 1)
             for part in range(parts):
                 units = share[len(share) * part // parts : len(share) * (part + 1) // parts]
                 indices = [index for unit in units for index in unit]
-                people = tuple(map(len, units)) if self._ledger.epochs.users else ()
+                people = tuple(map(len, units)) if users else ()
                 yield MicroBatch(epoch, draw, number, part, parts, len(indices), people), indices
 
     def _empty_batch(self) -> Any:

@@ -79,7 +79,7 @@ def refuse_misuse():
     with pytest.raises(ValueError, match="already sharded or replicated"):
         FSDP2Wrapper(DPDDP(build()))
     with pytest.raises(UnsupportedModelError, match="DPDDP"):
-        privatise(nn.parallel.DistributedDataParallel(build()))
+        privatise(nn.parallel.DistributedDataParallel(build(), static_graph=True))
 
     model = build()
     stale = torch.optim.SGD(model.parameters(), lr=1.0)

@@ -1,0 +1,1 @@
+"""What scripts that were written for Opacus use, beyond `make_private`."""

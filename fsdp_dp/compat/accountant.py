@@ -1,0 +1,40 @@
+"""`engine.accountant`: a view of the engine's account."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fsdp_dp.compat.missing import lacks
+from fsdp_dp.privacy.account import Account
+
+
+class Accountant:
+    """Reads, saves and loads the account. Only the private optimizer adds to it."""
+
+    __slots__ = ("_account", "_name", "get_epsilon")
+
+    def __init__(self, account: Account, name: str, get_epsilon: Callable[..., float]) -> None:
+        self._account, self._name, self.get_epsilon = account, name, get_epsilon
+
+    @property
+    def history(self) -> tuple[tuple[float, float, int], ...]:
+        """Each noise multiplier and sampling rate that was charged, and how often."""
+        return tuple((*step, count) for step, count in self._account.history.items())
+
+    def mechanism(self) -> str:
+        return self._name
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._account.state()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over what `state_dict` of this class, or of one of Opacus' accountants, returned."""
+        if "mechanism" in state_dict:
+            self._account.load_foreign(state_dict["history"])
+        else:
+            self._account.load(state_dict)
+
+    def __len__(self) -> int:
+        return self._account.steps
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(lacks("the accountant", name))

@@ -1,0 +1,1 @@
+"""Private training inside other libraries. Each module needs its library installed."""

@@ -1,0 +1,111 @@
+"""What the integrations share: they wrap the model, and turn accumulation into one large draw."""
+
+import contextlib
+import copy
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from fsdp_dp.engine import PrivacyEngine
+from fsdp_dp.optimizer import PrivateOptimizer
+from fsdp_dp.parallel.ddp import DPDDP, is_wrapped
+from fsdp_dp.parallel.fsdp import FSDP2Wrapper
+from fsdp_dp.precision.models import set_up_whole, setting_of
+from fsdp_dp.precision.setting import Precision
+from fsdp_dp.privacy.loader import PrivateLoader
+from fsdp_dp.trees import map_tensors
+
+FOLDER = "fsdp_dp"  # of the engine's checkpoint, inside the library's
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"this needs {error.name}; in the project's folder, run pip install '.[{extra}]'"
+        ) from error
+
+
+def distribute(model: nn.Module, device: torch.device, shard: bool, precision: Any) -> None:
+    """Wrap `model` for all ranks, in place, unless it already is, with this `precision`."""
+    own = setting_of(model)
+    if is_wrapped(model) or (own is not None and not dist.is_initialized()):
+        settings = own or Precision(), Precision.read(precision)
+        first, second = (dataclasses.replace(s, high_precision_layers=()) for s in settings)
+        if precision is not None and first != second:
+            raise ValueError(
+                f"the model is already wrapped, with a precision other than {precision!r}; give "
+                "the wrapper that setting too, or set it there alone"
+            )
+        if not any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+            model.to(device)
+        return
+    if not dist.is_initialized():
+        set_up_whole(model.to(device), Precision.read(precision))
+    elif shard:
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        FSDP2Wrapper(model, mesh=mesh, precision=precision)
+    else:
+        DPDDP(model.to(device), precision=precision)
+
+
+def make_private(engine: PrivacyEngine, **arguments: Any) -> tuple[Any, ...]:
+    shared_out = isinstance(getattr(arguments["data_loader"], "sampler", None), DistributedSampler)
+    several = dist.is_initialized() and dist.get_world_size() > 1
+    if arguments.get("poisson_sampling") is False and several and not shared_out:
+        raise ValueError("with poisson_sampling=False, give the loader a DistributedSampler")
+    if "target_epsilon" in arguments:
+        return engine.make_private_with_epsilon(**arguments)
+    return engine.make_private(**arguments)
+
+
+def enlarged(loader: DataLoader[Any], parts: int, devices: int) -> DataLoader[Any]:
+    """Return `loader` as the engine must read it, for draws of `parts` batches on each device."""
+    batcher = getattr(loader, "batch_sampler", None)
+    if type(batcher) is not BatchSampler:
+        return loader  # which the engine refuses
+    factor = parts if isinstance(batcher.sampler, DistributedSampler) else parts * devices
+    size, larger = factor * batcher.batch_size, copy.copy(loader)
+    batcher = BatchSampler(batcher.sampler, size, batcher.drop_last)
+    vars(larger).update(batch_size=size, batch_sampler=batcher)
+    return larger
+
+
+def accumulate(optimizer: PrivateOptimizer, loader: PrivateLoader, parts: int) -> None:
+    """Fit a loop that takes `parts` batches for each step, and divides each one's loss by that."""
+    if optimizer.mechanism.ledger.max_size:
+        raise ValueError(
+            "max_physical_batch_size would give the loop more batches than it counts on; "
+            "lower the loader's batch_size and accumulate more"
+        )
+    loader.least_parts = optimizer.tape.backward.loss_divisor = parts
+
+
+def gathered(tree: Any, keep: bool) -> Any:
+    """Return `tree` with its sharded tensors whole, on the CPU of the ranks that `keep` them."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        full = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+        return full.cpu() if keep else torch.empty(0)
+
+    return map_tensors(whole, tree)
+
+
+def warn_of_batch_clipping(what: str) -> None:
+    warnings.warn(
+        f"{what} has no effect, as each example is clipped and only optimizer.step() writes "
+        "gradients. To clip the noised gradient, set max_gradient_norm in the precision setting.",
+        stacklevel=3,
+    )

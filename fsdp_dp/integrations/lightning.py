@@ -1,0 +1,227 @@
+"""DPStrategy: private training under Lightning's Trainer."""
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from fsdp_dp.checkpoint import progress
+from fsdp_dp.checkpoint.team import Team
+from fsdp_dp.compat.validator import ModuleValidator
+from fsdp_dp.engine import PrivacyEngine
+from fsdp_dp.errors import CheckpointError
+from fsdp_dp.integrations import common
+from fsdp_dp.optimizer import PrivateOptimizer
+from fsdp_dp.parallel.blocks import has_forward
+from fsdp_dp.privacy.loader import PrivateLoader
+
+with common.needs_extra("lightning"):
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.plugins import Precision
+    from lightning.pytorch.strategies import DDPStrategy
+
+__all__ = ["DPStrategy"]
+
+FORMAT_VERSION = 1  # of the entry in the optimizer's state
+_ENTRY = "fsdp_dp"
+
+
+class DPStrategy(DDPStrategy):
+    """Trains a LightningModule privately, on one device or many.
+
+    A step's expected batch is the loader's, times the devices and `accumulate_grad_batches`.
+    `training_step` returns the mean of one loss per example. Checkpoints hold the account.
+
+    Args:
+        engine: It keeps the account. The default has `secure_mode=True`, and a `target_epsilon` as
+            its hard limit.
+        shard: Use FSDP2 and not DDP.
+        precision: A precision setting, in place of the Trainer's.
+        ddp_options: For Lightning's `DDPStrategy`, such as `timeout`.
+        arguments: For `make_private`, or with `target_epsilon` for `make_private_with_epsilon`,
+            which is given the Trainer's number of steps.
+    """
+
+    def __init__(
+        self,
+        engine: PrivacyEngine | None = None,
+        *,
+        shard: bool = False,
+        precision: Any = None,
+        ddp_options: Mapping[str, Any] | None = None,
+        **arguments: Any,
+    ) -> None:
+        if "criterion" in arguments or arguments.get("wrap_model") is False:
+            raise TypeError("DPStrategy takes its loss from training_step; drop that argument")
+        if (ddp_options or {}).get("start_method", "popen") != "popen":
+            raise ValueError(
+                "ranks that Lightning forks or spawns would not bring their privacy account back; "
+                "drop start_method, and run a script"
+            )
+        super().__init__(**ddp_options or {})
+        limit, delta = arguments.get("target_epsilon"), arguments.get("target_delta")
+        self.engine = engine or PrivacyEngine(secure_mode=True, max_epsilon=limit, delta=delta)
+        self._shard, self._setting, self._arguments = shard, precision, arguments
+        self._batches: _Batches | None = None
+
+    def _configure_launcher(self) -> None:
+        if self.num_processes * self.num_nodes > 1:  # one process needs none, as in a notebook
+            super()._configure_launcher()
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        assert self.lightning_module is not None
+        self.accelerator.setup(trainer)
+        self._take_over_precision()
+        root = self.precision_plugin.convert_module(self.lightning_module)
+        network = _network_in(root)
+        common.distribute(network, self.root_device, self._shard, self._setting)
+        self.model_to_device()
+        if trainer.state.fn == "fit":
+            self._make_private(trainer, network)
+        self.setup_precision_plugin()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        if not trainer.training:
+            return dataloader
+        if self._batches is not None:
+            raise ValueError(
+                "DPStrategy takes one training loader, once; drop the others, and "
+                "reload_dataloaders_every_n_epochs"
+            )
+        self._batches = _Batches(dataloader, trainer.accumulate_grad_batches, self.world_size)
+        return self._batches
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self._batches is not None
+        assert self.lightning_module is not None
+        if self.lightning_module.trainer.accumulate_grad_batches != self._batches.parts:
+            raise ValueError(
+                "accumulate_grad_batches is part of the guarantee, and must not change"
+            )
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return common.gathered(super().lightning_module_state_dict(), self.is_global_zero)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        own = self.lightning_module.state_dict()
+        state = {name: _laid_out(v, own.get(name)) for name, v in checkpoint["state_dict"].items()}
+        self.lightning_module.load_state_dict(state, strict=strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        mechanism = self._optimizer().mechanism
+        draws, saved = progress.note(mechanism, None, Team(mechanism.layout.ranks))
+        # Lightning's loader refuses arrays.
+        saved["orders"] = [np.asarray(order).tolist() for order in saved["orders"]]
+        account = mechanism.ledger.account.state() | {"draws": draws}
+        state = self._optimizer().original_optimizer.state_dict()
+        entry = {"version": FORMAT_VERSION, "account": account, "progress": saved}
+        return common.gathered(state, self.is_global_zero) | {_ENTRY: entry}
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        optimizer, state = self._optimizer(), dict(checkpoint["optimizer_states"][0])
+        if (entry := state.pop(_ENTRY, None)) is None:
+            raise CheckpointError(
+                "the checkpoint holds no privacy account; to start from its weights, use "
+                "load_from_checkpoint in place of ckpt_path"
+            )
+        if entry["version"] > FORMAT_VERSION:
+            raise CheckpointError(f"the checkpoint has format {entry['version']}; upgrade fsdp_dp")
+        mechanism, account = optimizer.mechanism, entry["account"]
+        mechanism.ledger.account.load(account)
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        state["state"] = {
+            number: {key: _laid_out(value, parameters[number]) for key, value in own.items()}
+            for number, own in state["state"].items()
+        }
+        optimizer.original_optimizer.load_state_dict(state)
+        orders = [np.array(o) if isinstance(o, list) else o for o in entry["progress"]["orders"]]
+        saved = entry["progress"] | {"orders": orders}
+        steps = sum(account["steps_by_engine"].values())
+        place = progress.Progress(saved, steps, Team(mechanism.layout.ranks))
+        place.resume(mechanism, None)
+        place.warn_of_other_noise(mechanism)
+
+    def _optimizer(self) -> PrivateOptimizer:
+        (optimizer,) = self.optimizers
+        assert isinstance(optimizer, PrivateOptimizer)
+        return optimizer
+
+    def _take_over_precision(self) -> None:
+        """Have the model's setting cast and scale: Lightning's scaler skips steps by the data."""
+        name = self.precision_plugin.precision
+        if name not in ("32-true", "64-true"):
+            self._setting = name if self._setting is None else self._setting
+            self.precision_plugin = Precision()
+            self.precision_plugin.precision = name
+
+    def _make_private(self, trainer: Trainer, network: nn.Module) -> None:
+        ModuleValidator.validate(trainer.lightning_module, strict=True)
+        if trainer.gradient_clip_val:
+            common.warn_of_batch_clipping("gradient_clip_val")
+        if trainer.fit_loop._combined_loader is None:
+            self._batches = None
+        self.setup_optimizers(trainer)
+        trainer.fit_loop.setup_data()
+        if len(self.optimizers) != 1 or self._batches is None:
+            raise ValueError("DPStrategy needs one optimizer and one training loader")
+        arguments = dict(self._arguments)
+        if "target_epsilon" in arguments and not {"steps", "epochs"} & arguments.keys():
+            arguments["steps"] = trainer.estimated_stepping_batches
+        _, optimizer, loader = common.make_private(
+            self.engine,
+            module=network,
+            optimizer=self.optimizers[0],
+            data_loader=self._batches.original,
+            **arguments,
+        )
+        common.accumulate(optimizer, loader, self._batches.parts)
+        self.optimizers, self._batches.private = [optimizer], loader
+        if len(loader) != self._batches.draws:
+            raise ValueError(
+                f"an epoch has {len(loader)} draws, where Lightning counts {self._batches.draws}; "
+                "set the rate by the loader's batch_size, without sample_rate or user_ids"
+            )
+
+
+class _Batches:
+    """Stands for the private loader, whose length Lightning needs before there is an optimizer."""
+
+    def __init__(self, loader: DataLoader[Any], parts: int, devices: int) -> None:
+        self.original, self.parts = common.enlarged(loader, parts, devices), parts
+        self.private: PrivateLoader | None = None
+        self.sampler, self.draws = getattr(loader, "sampler", None), len(self.original)
+        if isinstance(self.sampler, DistributedSampler) and loader.drop_last:  # with no padding
+            self.draws = len(cast(Sized, loader.dataset)) // (
+                devices * parts * (loader.batch_size or 1)
+            )
+
+    def __len__(self) -> int:
+        return self.draws * self.parts
+
+    def __iter__(self) -> Iterator[Any]:
+        assert self.private is not None
+        yield from self.private
+
+
+def _network_in(module: nn.Module) -> nn.Module:
+    """Return the child that holds all the state, if one does, as `training_step` may call that."""
+    count = len(module.state_dict())
+    for child in module.children():
+        if has_forward(child) and len(child.state_dict()) == count:
+            return child
+    return module
+
+
+def _laid_out(value: Any, like: Any) -> Any:
+    """Return this rank's shard of `value`, if `like` is sharded and has its shape."""
+    if isinstance(like, DTensor) and isinstance(value, Tensor) and value.shape == like.shape:
+        return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+    return value

@@ -1,0 +1,68 @@
+"""The loss of a Hugging Face model, for each example alone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.losses import classification_loss, language_model_loss
+from fsdp_dp.precision.dtypes import HALF, widen
+
+_OWN_LOSS = "give DPTrainer a compute_loss_func(outputs, labels) that returns one loss per example"
+
+
+def base_of(model: Any) -> Any:
+    """Return the model under peft's wrapper, if it has one."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return getattr(getattr(base_of(model), "config", None), "is_encoder_decoder", False)
+
+
+def example_losses(
+    model: Any, outputs: Any, labels: Mapping[str, Tensor], smoothing: float
+) -> Tensor:
+    if labels.keys() == {"start_positions", "end_positions"}:
+        ends = (
+            _span_loss(outputs[f"{e}_logits"], labels[f"{e}_positions"]) for e in ("start", "end")
+        )
+        return torch.stack(list(ends)).mean(0)
+    if len(labels) != 1 or not isinstance(outputs, Mapping) or "logits" not in outputs:
+        raise UnsupportedModelError(
+            f"DPTrainer needs logits and one kind of labels, and has {sorted(labels)}; {_OWN_LOSS}"
+        )
+    (target,), logits, base = labels.values(), widen(outputs["logits"]), base_of(model)
+    if logits.dim() == 2 and (target.is_floating_point() or logits.shape[1] == 1):
+        problem = getattr(getattr(base, "config", None), "problem_type", None)
+        regression = problem == "regression" or (problem is None and logits.shape[1] == 1)
+        loss: Any = F.mse_loss if regression else F.binary_cross_entropy_with_logits
+        return loss(logits, target.to(logits).view_as(logits), reduction="none").mean(1)
+    if getattr(base, "can_generate", bool)() and not is_encoder_decoder(base):
+        learnt_prompt = max(logits.shape[1] - target.shape[1], 0)
+        target = F.pad(target, (learnt_prompt, 0), value=-100)
+        return language_model_loss(logits, target, label_smoothing=smoothing)
+    target = target.flatten() if logits.dim() == 2 else target
+    return classification_loss(logits, target, label_smoothing=smoothing)
+
+
+def require_the_models_loss(model: Any, outputs: Any, labels: Mapping[str, Tensor]) -> None:
+    """Raise unless, on this one example, the model's own loss is the one that will be trained."""
+    ours = example_losses(model, outputs, labels, 0.0).mean()
+    own = outputs.get("loss") if isinstance(outputs, Mapping) else None
+    if own is None or not own.isfinite():
+        return
+    rounding = 0.02 if own.dtype in HALF else 1e-5
+    if not torch.isclose(ours, own.to(ours), rounding, rounding):
+        raise UnsupportedModelError(
+            f"{type(base_of(model)).__name__} computes a loss that DPTrainer does not know how to "
+            f"split by example; {_OWN_LOSS}"
+        )
+
+
+def _span_loss(logits: Tensor, positions: Tensor) -> Tensor:
+    beyond = logits.shape[1]
+    return classification_loss(logits, positions.flatten().clamp(0, beyond), ignore_index=beyond)

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from fsdp_dp import PrivacyEngine
+from tests.support import frameworks as f
+from tests.support.pool import device
+
+
+def train(folder, strategy, precision, resume=None, **options):
+    import lightning as L
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.plugins import MixedPrecision
+
+    from fsdp_dp.integrations.lightning import DPStrategy
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = f.build().train()
+
+        def training_step(self, batch):
+            return f.loss_of(self.model, batch)
+
+        def validation_step(self, batch):
+            self.log("loss", f.loss_of(self.model, batch))
+
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == f.STEPS
+            optimizer = f.optimizer_for(self)
+            return [optimizer], [{"scheduler": f.schedule(optimizer), "interval": "step"}]
+
+    if precision == "fp16":  # on the CPU, Lightning would turn the name into bf16
+        options["plugins"] = MixedPrecision("16-mixed", device().type)
+    elif precision:
+        options["precision"] = "bf16-mixed"
+    engine, module = PrivacyEngine(seed=f.SEED), Module()
+    private = {"noise_multiplier": f.SIGMA, "max_grad_norm": f.BOUND}
+    with f.as_under_torchrun():
+        trainer = L.Trainer(
+            accelerator=device().type,
+            devices=2,
+            strategy=DPStrategy(engine, shard=strategy == "fsdp", **private),
+            max_steps=f.STEPS,
+            accumulate_grad_batches=f.PARTS,
+            callbacks=ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+        )
+        loaders = (DataLoader(data, f.PER_DEVICE) for data in (f.records(), f.records()[:4]))
+        trainer.fit(module, *loaders, ckpt_path=resume)
+        assert getattr(trainer.precision_plugin, "scaler", None) is None
+        assert (trainer.optimizers[0].loss_scale > 1) == (precision == "fp16")
+        return f.outcome(module.model, engine)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "precision"),
+    [("ddp", None), ("ddp", "bf16"), ("fsdp", None), ("fsdp", "bf16"), ("ddp", "fp16")],
+)
+def test_it_gives_the_plain_loops_weights_and_epsilon(pool, tmp_path, strategy, precision):
+    expected = pool.run(2, f.plain_loop, strategy, precision)[0]
+    actual = pool.run(2, train, tmp_path, strategy, precision, gradient_clip_val=1e-3)[0]
+    f.assert_same(actual, expected, precision)
+
+
+def test_the_account_travels_in_lightnings_checkpoint(pool, tmp_path):
+    expected = pool.run(2, train, tmp_path, "fsdp", None)[0]
+    last = torch.load(tmp_path / f"step={f.STEPS}.ckpt", weights_only=True)["state_dict"]
+    assert torch.equal(last["model.lm_head.weight"], expected[0]["lm_head.weight"])
+    for strategy, step in (("fsdp", 2), ("ddp", 3)):  # within an epoch, and at its end
+        saved = tmp_path / f"step={step}.ckpt"
+        f.assert_same(pool.run(2, train, tmp_path / "on", strategy, None, saved)[0], expected)

@@ -1,0 +1,159 @@
+import json
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from fsdp_dp import CheckpointError, UnsupportedModelError
+from fsdp_dp.integrations import model_losses
+from tests.support import frameworks as f
+from tests.support import models
+from tests.support.pool import device
+
+
+def lora():
+    return get_peft_model(f.build(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+
+
+def trainer_for(folder, strategy, precision=None, build=f.build, privacy=None, own=None, **options):
+    from fsdp_dp.integrations.transformers import DPTrainer, PrivacyArguments
+
+    defaults = {
+        "per_device_train_batch_size": f.PER_DEVICE,
+        "gradient_accumulation_steps": f.PARTS,
+        "max_steps": f.STEPS,
+        "learning_rate": f.RATE,
+        "save_strategy": "no",
+        "logging_steps": 100,
+    }
+    args = transformers.TrainingArguments(
+        str(folder),
+        use_cpu=device().type == "cpu",
+        fsdp=strategy == "fsdp",
+        bf16=precision == "bf16",
+        fp16=precision == "fp16",
+        disable_tqdm=True,
+        **defaults | options,
+    )
+    privacy = privacy or {"noise_multiplier": f.SIGMA, "noise_seed": f.SEED}
+    return DPTrainer(
+        build(),
+        args,
+        train_dataset=f.records(),
+        eval_dataset=f.records()[:5],
+        optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": f.RATE, "momentum": 0.9}),
+        privacy=PrivacyArguments(per_example_max_grad_norm=f.BOUND, **privacy),
+        **own or {},
+    )
+
+
+def train(*args, resume=None, **options):
+    with f.as_under_torchrun():
+        trainer = trainer_for(*args, **options)
+        trainer.train(resume_from_checkpoint=resume)
+        dist.barrier()
+        return f.outcome(trainer.model, trainer.privacy_engine), trainer.state.log_history
+
+
+@pytest.mark.parametrize(
+    ("strategy", "precision"),
+    [("ddp", None), ("ddp", "bf16"), ("fsdp", None), ("fsdp", "bf16"), ("fsdp", "fp16")],
+)
+def test_it_gives_the_plain_loops_weights_and_epsilon(pool, tmp_path, strategy, precision):
+    expected = pool.run(2, f.plain_loop, strategy, precision)[0]
+    actual, logs = pool.run(2, train, tmp_path, strategy, precision)[0]
+    f.assert_same(actual, expected, precision)
+    assert logs[-1]["epsilon"] == expected[1]
+
+
+@pytest.mark.parametrize("build", [f.build, lora])
+def test_checkpointing_evaluation_saving_and_resuming(pool, tmp_path, build):
+    options = {"build": build, "save_strategy": "steps", "save_steps": 2}
+    options |= {"eval_strategy": "steps", "eval_steps": 2, "gradient_checkpointing": True}
+    expected = pool.run(2, f.plain_loop, "fsdp", None, build)[0]
+    whole, logs = pool.run(2, train, tmp_path, "fsdp", **options)[0]
+    f.assert_same(whole, expected)
+    evaluations = [entry for entry in logs if "eval_loss" in entry]
+    assert 0 < evaluations[0]["epsilon"] < evaluations[1]["epsilon"]
+    saved = tmp_path / f"checkpoint-{f.STEPS}"
+    assert json.loads((saved / "privacy.json").read_text())["epsilon"] == expected[1]
+    if build is f.build:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)
+        torch.testing.assert_close(loaded.state_dict(), whole[0])
+    else:
+        assert (saved / "adapter_model.safetensors").exists()
+    resume = str(tmp_path / "checkpoint-2")
+    f.assert_same(pool.run(2, train, tmp_path, "ddp", resume=resume, **options)[0][0], expected)
+
+
+def test_the_key_is_not_the_arguments_seed_and_a_target_is_met(pool, tmp_path):
+    privacy = {"target_epsilon": 8.0, "accountant": "rdp"}
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True}
+    first, second = (
+        pool.run(2, train, tmp_path / name, "fsdp", privacy=privacy, **options)[0][0]
+        for name in "ab"
+    )
+    assert 7.9 < first[1] <= 8
+    assert first[2] == f.STEPS
+    assert (first[0]["lm_head.weight"] - second[0]["lm_head.weight"]).abs().mean() > 0.01
+
+
+def refusals(folder):
+    def odd_loss():
+        model = f.build()
+        model.loss_function = lambda logits, **_: logits.square().mean()
+        return model
+
+    with f.as_under_torchrun():
+        for option in ({"neftune_noise_alpha": 5.0}, {"auto_find_batch_size": True}):
+            with pytest.raises(ValueError, match=next(iter(option))):
+                trainer_for(folder, "ddp", **option)
+        with pytest.warns(UserWarning, match="max_grad_norm has no effect"):
+            trainer = trainer_for(folder, "ddp", max_grad_norm=0.1)
+        with pytest.raises(CheckpointError, match="no privacy account"):
+            trainer.train(os.fspath(folder))
+        with pytest.raises(UnsupportedModelError, match="compute_loss_func"):
+            trainer_for(folder, "ddp", build=odd_loss).train()
+        scalar = {"compute_loss_func": lambda outputs, labels: outputs.logits.mean()}
+        with pytest.raises(UnsupportedModelError, match="one loss per example"):
+            trainer_for(folder, "ddp", own=scalar).train()
+
+
+def test_what_would_change_the_mechanism_is_refused(pool, tmp_path):
+    pool.run(2, refusals, tmp_path)
+
+
+def bert(head, **options):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=41, num_hidden_layers=1, **sizes, **options)
+    return getattr(transformers, f"BertFor{head}")(config)
+
+
+TOKENS = torch.tensor([[1, 0, 1, -100], [0, -100, -100, -100], [1, 1, 0, 1]])
+ONE_EACH = torch.tensor([0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("build", "labels"),
+    [
+        (lambda: bert("SequenceClassification"), {"labels": ONE_EACH}),
+        (lambda: bert("SequenceClassification", num_labels=1), {"labels": ONE_EACH / 2}),
+        (lambda: bert("SequenceClassification"), {"labels": torch.eye(3)[:, :2]}),
+        (lambda: bert("TokenClassification"), {"labels": TOKENS}),
+        (lambda: bert("MaskedLM"), {"labels": TOKENS}),
+        (
+            lambda: bert("QuestionAnswering"),
+            {"start_positions": ONE_EACH, "end_positions": ONE_EACH + 1},
+        ),
+        (lambda: models.t5(decoder_start_token_id=0)[0], {"labels": TOKENS}),
+        (lambda: models.gpt2()[0], {"labels": TOKENS.flip(1)}),
+    ],
+)
+def test_each_examples_loss_is_the_models_own_on_it_alone(build, labels):
+    model, ids = models.shaken(build()).eval(), torch.arange(1, 13).view(3, 4)
+    alone = [model(ids[[i]], **{k: v[[i]] for k, v in labels.items()}).loss for i in range(3)]
+    actual = model_losses.example_losses(model, model(ids, **labels), labels, 0.0)
+    torch.testing.assert_close(actual, torch.stack(alone))
