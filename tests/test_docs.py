@@ -1,7 +1,8 @@
 """The docs' snippets run, and their references hold."""
 
+import os
 import re
-import sys
+import runpy
 
 import pytest
 
@@ -16,12 +17,23 @@ SNIPPETS = [
 ]
 
 
+def run_here(folder):
+    os.chdir(folder)
+    with open("output", "w") as output:
+        os.dup2(output.fileno(), 2)
+    runpy.run_path("snippet.py", run_name="__main__")
+
+
 @pytest.mark.parametrize("code", SNIPPETS)
-def test_snippet(code, tmp_path):
+def test_snippet(code, tmp_path, pool):
     (tmp_path / "snippet.py").write_text(code)
-    distributed = "init_process_group" in code
-    launcher = [*TORCHRUN, f"--nproc-per-node={RANKS}"] if distributed else [sys.executable]
-    assert "Warning" not in run([*launcher, "snippet.py"], tmp_path)
+    if "init_process_group" in code:
+        output = run([*TORCHRUN, f"--nproc-per-node={RANKS}", "snippet.py"], tmp_path)
+    else:
+        status, output = pool.alone(run_here, tmp_path), (tmp_path / "output").read_text()
+        assert status == 0, output
+    # Lightning advises on workers and on the machine's GPUs.
+    assert "Warning" not in output.replace("PossibleUserWarning", "")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -97,7 +97,7 @@ def gathered(tree: Any, keep: bool) -> Any:
     def whole(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
-        full = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+        full = cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
         return full.cpu() if keep else torch.empty(0)
 
     return map_tensors(whole, tree)

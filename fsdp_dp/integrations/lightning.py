@@ -46,6 +46,9 @@ class DPStrategy(DDPStrategy):
             which is given the Trainer's number of steps.
     """
 
+    precision_plugin: Precision
+    optimizers: list[Optimizer]
+
     def __init__(
         self,
         engine: PrivacyEngine | None = None,

@@ -73,6 +73,8 @@ class DPTrainer(Trainer):
     `FSDP2Wrapper`. `compute_loss` and `compute_loss_func` return one loss per example.
     """
 
+    is_fsdp_enabled: bool
+
     def __init__(
         self,
         model: nn.Module | None = None,

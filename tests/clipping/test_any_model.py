@@ -25,7 +25,8 @@ from tests.support.training import (
 from tests.support.zoo import N
 
 
-@pytest.fixture(params=["single", "ddp", "fsdp"])
+# DP-DDP clips as one process does.
+@pytest.fixture(params=["single", pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def exact(request, pool):
     run = private_sums if request.param == "single" else on_ranks(pool, 2)
     return partial(assert_exact, run=run, strategy=request.param)

@@ -66,6 +66,15 @@ class Pool:
             self.close()
             raise
 
+    def alone(self, function, *args):
+        """Return the exit status of `function` in a new process that has torch loaded."""
+        process = self._context.Process(target=function, args=args)
+        process.start()
+        process.join(TIMEOUT)
+        process.kill()
+        process.join()
+        return process.exitcode
+
     def close(self):
         for process, _ in self._workers:
             process.kill()
