@@ -126,7 +126,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer":
             raise AttributeError(name)
-        if name in missing.INSTEAD:
+        if name in missing.INSTEAD and not hasattr(self.original_optimizer, name):
             raise AttributeError(missing.lacks("the private optimizer", name))
         return getattr(self.original_optimizer, name)
 

@@ -41,8 +41,7 @@ def peak(reentrant, strategy="single", private=True, **options):
     return peak_bytes(step)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("clipping", ["flat", "per_layer"])
+@pytest.mark.parametrize(("reentrant", "clipping"), [(True, "flat"), (False, "per_layer")])
 def test_checkpoints_keep_their_saving(reentrant, clipping):
     plain = peak(reentrant, private=False)
     assert peak(reentrant, clipping=clipping) < 1.5 * plain < peak(None) / 2

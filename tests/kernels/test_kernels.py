@@ -30,6 +30,7 @@ runs_a_kernel = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="run by t
 @pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the kernels run in this process")
 def test_interpreted():
     """Triton reads the variable when it is imported, so this takes a process of its own."""
+    pytest.importorskip("triton", "3.7", "3.6's interpreter cannot loop under NumPy 2.4")
     command = [sys.executable, "-m", "pytest", "-q", "-k", "test_kernel_", __file__]
     settings = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=500)
