@@ -14,7 +14,8 @@ from tests.support import models
 from tests.support.pool import device
 from tests.support.training import weights, wrap
 
-SEED, STEPS, RATE, BOUND, SIGMA = 7, 5, 0.5, 0.5, 0.7
+SEED, STEPS, RATE, SIGMA = 7, 5, 0.05, 0.7
+BOUND = 4.5  # the median norm, so that a wrong scale of the loss shows
 PER_DEVICE, PARTS = 2, 2  # on two ranks: draws of 8 from 24, so three steps an epoch
 
 
@@ -65,7 +66,6 @@ def plain_loop(strategy, precision, build=build):
 
 
 def assert_same(actual, expected, precision=None):
-    """The noise moves each weight by about 0.1, and the gradients by about 0.01."""
     tolerance = 1e-5 if precision is None else 1e-3
     torch.testing.assert_close(actual[0], expected[0], atol=tolerance, rtol=0)
     assert actual[1:] == expected[1:]
