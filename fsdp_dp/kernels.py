@@ -1,12 +1,13 @@
 """Lets a GPU kernel run only once it has given the portable path's result on that device."""
 
+import importlib
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any
 
 import torch
 
-F = TypeVar("F")
+Kernel = Callable[..., Any]
 
 
 def serves(device: torch.device) -> bool:
@@ -14,10 +15,11 @@ def serves(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def checked(what: str, load: Callable[[], F], check: Callable[[F], None], portable: F) -> F:
-    """Return the kernel from `load`, unless loading or `check` raises. Then warn."""
+def checked(what: str, path: str, check: Callable[[Kernel], None]) -> Kernel | None:
+    """Return the function at the dotted `path`, unless its import or `check` raises. Then warn."""
+    module, _, name = path.rpartition(".")
     try:
-        kernel = load()
+        kernel = getattr(importlib.import_module(module), name)
         check(kernel)
     except Exception as error:  # no Triton, no compiler, an unsupported GPU, wrong values
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -26,5 +28,5 @@ def checked(what: str, load: Callable[[], F], check: Callable[[F], None], portab
             "same result more slowly; for the kernel, install triton and a C compiler.",
             stacklevel=2,
         )
-        return portable
+        return None
     return kernel

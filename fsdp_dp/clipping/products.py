@@ -4,18 +4,19 @@ Example b's gradient is left[b]ᵀ right[b]. Neither sum is rounded to half prec
 """
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from fsdp_dp import kernels
+from fsdp_dp.kernels import Kernel
 from fsdp_dp.precision.dtypes import HALF, widen
 
 # The least normal fp32 number, with a margin that keeps four digits of a trusted norm.
 _UNDERFLOW = 1e-31
 # Fewer rows than this leave a kernel's tiles, or a block of a product, mostly empty.
 _FEW_ROWS = 32
+_TRITON = "fsdp_dp.clipping.products_triton"
 
 
 def wide_bmm(first: Tensor, second: Tensor) -> Tensor:
@@ -112,31 +113,19 @@ def _suits_a_kernel(left: Tensor, right: Tensor) -> bool:
 
 
 @functools.cache
-def _norm_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
-    def load() -> Callable[..., Tensor] | None:
-        from fsdp_dp.clipping import products_triton
-
-        return products_triton.norm_terms
-
-    def check(kernel: Callable[..., Tensor] | None) -> None:
-        assert kernel is not None
+def _norm_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
+    def check(kernel: Kernel) -> None:
         for rows in (70, 530):  # for each size of tile
             factors = _samples(rows, device, dtype)
             expected = portable_norm_terms(*factors, 1.0, Grams()).sum(2)
             torch.testing.assert_close(kernel(*factors, 1.0).sum(2), expected, rtol=2e-5, atol=0)
 
-    return kernels.checked(f"norms in {dtype} on {device}", load, check, None)
+    return kernels.checked(f"norms in {dtype} on {device}", f"{_TRITON}.norm_terms", check)
 
 
 @functools.cache
-def _sum_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., None] | None:
-    def load() -> Callable[..., None] | None:
-        from fsdp_dp.clipping import products_triton
-
-        return products_triton.add_weighted
-
-    def check(kernel: Callable[..., None] | None) -> None:
-        assert kernel is not None
+def _sum_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
+    def check(kernel: Kernel) -> None:
         left, right = _samples(70, device, dtype)
         weights = torch.tensor([0.3, 0.7], dtype=torch.float32, device=device)
         actual, expected = weights.new_ones(2, 2, left.shape[2] // 2, right.shape[2])
@@ -144,7 +133,7 @@ def _sum_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., None]
         portable_add_weighted(expected, left, right, weights)
         torch.testing.assert_close(actual, expected, rtol=0, atol=5e-4)
 
-    return kernels.checked(f"sums in {dtype} on {device}", load, check, None)
+    return kernels.checked(f"sums in {dtype} on {device}", f"{_TRITON}.add_weighted", check)
 
 
 def _samples(rows: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -42,11 +42,6 @@ class Noise:
 def _gpu_generator(device: torch.device, dtype: torch.dtype) -> _AddGaussian:
     """Return the fastest way that gives the CPU's values on `device`."""
 
-    def load() -> _AddGaussian:
-        from fsdp_dp.privacy import gaussian_triton
-
-        return gaussian_triton.add_gaussian_
-
     def check(add: _AddGaussian) -> None:
         case = (1.0, Key.from_seed(0), 2**40 + 3, 2**33 + 5)
         expected, actual = (torch.ones(5000, dtype=dtype, device=d) for d in ("cpu", device))
@@ -54,9 +49,8 @@ def _gpu_generator(device: torch.device, dtype: torch.dtype) -> _AddGaussian:
         add(actual, *case)
         torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=0)
 
-    add: _AddGaussian = gaussian_portable.add_gaussian_
-    if dtype == torch.float32:
-        add = kernels.checked(f"noise on {device}", load, check, add)
-    if add is gaussian_portable.add_gaussian_:
-        check(add)
-    return add
+    path = "fsdp_dp.privacy.gaussian_triton.add_gaussian_"
+    if dtype == torch.float32 and (kernel := kernels.checked(f"noise on {device}", path, check)):
+        return kernel
+    check(gaussian_portable.add_gaussian_)
+    return gaussian_portable.add_gaussian_
