@@ -10,6 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_dp import torch_compat
+from fsdp_dp.parallel import gather
 
 
 def test_version_counts_writes_through_views():
@@ -33,7 +34,7 @@ def test_the_ranks_share_a_store(pool):
 
 def doubled_shard():
     whole = distribute_tensor(torch.arange(3.0), init_device_mesh("cpu", (2,)), [Shard(0)])
-    return torch_compat.sharded_like(whole, 2 * whole.to_local()).full_tensor().tolist()
+    return gather.whole(torch_compat.sharded_like(whole, 2 * whole.to_local())).tolist()
 
 
 def test_a_local_tensor_becomes_a_shard(pool):

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.optimizer import PrivateOptimizer
+from fsdp_dp.parallel import gather
 from fsdp_dp.parallel.ddp import DPDDP, is_wrapped
 from fsdp_dp.parallel.fsdp import FSDP2Wrapper
 from fsdp_dp.precision.models import set_up_whole, setting_of
@@ -97,7 +98,7 @@ def gathered(tree: Any, keep: bool) -> Any:
     def whole(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
-        full = cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
+        full = gather.whole(tensor)
         return full.cpu() if keep else torch.empty(0)
 
     return map_tensors(whole, tree)

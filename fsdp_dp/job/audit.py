@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import AuditSettings
+from fsdp_dp.parallel import gather
 from fsdp_dp.privacy.audit import lower_bound
 
 _BOUND = 0.5
@@ -48,8 +48,8 @@ class Canaries(nn.Module):
 
     def released(self) -> Tensor:
         """Return the step's noised sum along each canary's direction."""
-        gradients = [table.weight.grad for table in self.tables]
-        whole: list[Any] = [g.full_tensor() if isinstance(g, DTensor) else g for g in gradients]
+        gradients: list[Any] = [table.weight.grad for table in self.tables]
+        whole = [gather.whole(gradient) for gradient in gradients]
         sums, signs = torch.stack(whole).view(2, self.parts, -1).double(), self.signs.double()
         return torch.einsum("tpc,tp->c", sums, signs / signs.norm()).cpu()
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_dp import torch_compat
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ddp import replicas_of
 from fsdp_dp.parallel.fsdp import fsdp_units
+from fsdp_dp.parallel.gather import BY_ROWS
 from fsdp_dp.parallel.ranks import Axis, Ranks, communication_device
 from fsdp_dp.precision.dtypes import narrowed
 
@@ -118,7 +119,7 @@ def _units_by_parameter(
 def _slice_of(name: str, parameter: nn.Parameter, unit: nn.Module | None, shards: Axis) -> Slice:
     if not isinstance(parameter, DTensor):
         return Slice(name, parameter, None, 0, parameter.numel(), parameter.numel())
-    if unit is None or parameter.placements not in ((Shard(0),), (Replicate(), Shard(0))):
+    if unit is None or parameter.placements not in BY_ROWS:
         raise UnsupportedModelError(
             f"{name} is placed as {parameter.placements}; only FSDP2's sharding along the first "
             "dimension is supported, so drop tensor parallelism and shard_placement_fn"

@@ -1,6 +1,7 @@
 """Worker processes that the multi-rank tests share."""
 
 import datetime
+import faulthandler
 import itertools
 import multiprocessing
 import multiprocessing.connection
@@ -57,11 +58,11 @@ class Pool:
             self._workers.append((process, ours))
         if self._group is None or self._group[0] != world:
             self._group = (world, str(next(self._stores)))
-        pipes = [pipe for _, pipe in self._workers[:world]]
+        workers = self._workers[:world]
         try:
-            for pipe in pipes:
+            for _, pipe in workers:
                 pipe.send_bytes(pickle.dumps((self._group, function, args, kwargs)))
-            return _collect(pipes)
+            return _collect(*zip(*workers, strict=True))
         except BaseException:
             self.close()
             raise
@@ -82,20 +83,26 @@ class Pool:
         self._workers, self._group = [], None
 
 
-def _collect(pipes):
+def _collect(processes, pipes):
     results, deadline = {}, time.monotonic() + TIMEOUT
     while waiting := [pipe for pipe in pipes if pipe not in results]:
         ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
         if not ready:
             raise TimeoutError(f"ranks {[pipes.index(pipe) for pipe in waiting]} hang")
         for pipe in ready:
-            failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+            rank = pipes.index(pipe)
+            try:
+                failure, results[pipe] = pickle.loads(pipe.recv_bytes())
+            except EOFError:
+                processes[rank].join(TIMEOUT)
+                failure = f"it died with status {processes[rank].exitcode}; see its stderr"
             if failure:
-                raise RankFailed(f"rank {pipes.index(pipe)}:\n{failure}")
+                raise RankFailed(f"rank {rank}:\n{failure}")
     return [results[pipe] for pipe in pipes]
 
 
 def _serve(pipe, rank):
+    faulthandler.enable()
     configure_process()
     warnings.filterwarnings("ignore", "This . holds only while the seed")
     joined = None

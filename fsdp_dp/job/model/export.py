@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.model.build import Model
+from fsdp_dp.parallel import gather
 
 FORMAT_VERSION = 1  # of the config.json of a model that is not Hugging Face's
 
@@ -73,8 +73,7 @@ def _files(state: dict[str, Tensor]) -> dict[str, list[str]]:
 
 def _whole(tensor: Tensor, device: torch.device) -> Tensor:
     """Return a copy on the first rank's CPU, and an empty tensor on the others."""
-    whole = tensor.detach().to(device)
-    whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+    whole = gather.whole(tensor).to(device)
     if tensor.requires_grad and not whole.isfinite().all():
         raise JobError("the weights are not finite; lower train.learning_rate, or use bf16")
     if dist.get_rank() > 0:

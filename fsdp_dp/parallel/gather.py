@@ -1,0 +1,32 @@
+"""Puts a sharded tensor together again."""
+
+import math
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+# How FSDP2 and HSDP place a parameter.
+BY_ROWS = ((Shard(0),), (Replicate(), Shard(0)))
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Return all of `tensor`, detached, on the mesh's device if it has one. All ranks call this.
+
+    `full_tensor()` now and then crashes a rank on gloo, whose threads write the name of their last
+    collective to one string without a lock. Only a long name, as its collective has, reallocates.
+    """
+    tensor = tensor.detach()
+    if not isinstance(tensor, DTensor):
+        return tensor
+    mesh = tensor.device_mesh
+    if tensor.placements not in BY_ROWS:  # the state of an optimizer such as Adafactor
+        moved = tensor.to(mesh.device_type)
+        assert isinstance(moved, DTensor)
+        return moved.full_tensor()
+    group, local = mesh.get_group(mesh.ndim - 1), tensor.to_local().to(mesh.device_type)
+    rows = math.ceil(len(tensor) / group.size())
+    parts = local.new_zeros(group.size(), rows, *tensor.shape[1:])
+    parts[group.rank(), : len(local)] = local
+    dist.all_gather(list(parts), parts[group.rank()].clone(), group)
+    return parts.flatten(0, 1)[: len(tensor)]
