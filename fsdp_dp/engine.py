@@ -8,7 +8,6 @@ the user's optimizer.
 
 import dataclasses
 import inspect
-import numbers
 import os
 import warnings
 import weakref
@@ -25,7 +24,7 @@ from fsdp_dp.checkpoint import contents
 from fsdp_dp.checkpoint.progress import Progress
 from fsdp_dp.clipping.axes import Axes
 from fsdp_dp.clipping.options import Bounds, choose_style
-from fsdp_dp.compat import missing
+from fsdp_dp.compat import missing, stock_ddp
 from fsdp_dp.compat.accountant import Accountant
 from fsdp_dp.compat.module import Hooks, dressed
 from fsdp_dp.compat.validator import ModuleValidator
@@ -36,33 +35,20 @@ from fsdp_dp.optimizer import (
     PrivateOptimizer,
     adopt_account,
     check_optimizer,
-    mechanism_behind,
     refuse_unusable,
 )
-from fsdp_dp.parallel.ddp import inside_stock_ddp
 from fsdp_dp.parallel.layout import Layout
-from fsdp_dp.parallel.ranks import Ranks, require_agreement
+from fsdp_dp.parallel.ranks import require_agreement
 from fsdp_dp.precision.models import adopt, set_up_whole, setting_for, setting_of
-from fsdp_dp.precision.setting import Precision
-from fsdp_dp.privacy import accounting, record
-from fsdp_dp.privacy.account import ROUNDED, ROUNDED_UNACCEPTED, SEEDED, UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy import accounting, record, rounding
+from fsdp_dp.privacy.account import SEEDED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.budget import Budget
 from fsdp_dp.privacy.epochs import Epochs, read_loader, selection
-from fsdp_dp.privacy.keys import Key
+from fsdp_dp.privacy.keys import EngineKey
 from fsdp_dp.privacy.ledger import Ledger
 from fsdp_dp.privacy.loader import PrivateLoader
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.sampling import FixedSampler, PoissonSampler
-
-_ROUNDING = (
-    "A half-precision reduce_dtype rounds the sums before the noise, so one example can move them "
-    "by more than max_grad_norm, and ε is no true bound. Reduce in fp32, or set "
-    "accept_approximate_epsilon=True in the precision setting or in get_epsilon."
-)
-
-# The mechanism that each private model has now. The model's hooks keep it alive.
-_MECHANISMS: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Mechanism]]
-_MECHANISMS = weakref.WeakKeyDictionary()
 
 
 class PrivacyEngine:
@@ -90,22 +76,11 @@ class PrivacyEngine:
         delta: float | None = None,
     ) -> None:
         self._accountant = check.choice("accountant", accountant, accounting.ACCOUNTANTS)
-        self._secure = check.flag("secure_mode", secure_mode)
-        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
-            raise ValueError(f"seed must be an integer, got {seed!r}")
-        if seed is not None and secure_mode:
-            raise ValueError("secure_mode=True takes its key from the system; drop seed")
-        if (max_epsilon is None) != (delta is None):
-            raise ValueError("a hard budget needs both max_epsilon and delta")
-        budget = None
-        if max_epsilon is not None:
-            limit = check.positive("max_epsilon", max_epsilon)
-            budget = Budget(limit, check.probability("delta", delta), accountant)
-        self._account = Account(budget)
+        self._key = EngineKey(secure_mode, seed)
+        self._account = Account(Budget.of(max_epsilon, delta, accountant))
         self._account.caveats.update(() if secure_mode else [SEEDED])
-        self._seed, self._warned_of_seed = seed, False
+        self._warned_of_seed = False
         self._latest: tuple[weakref.ref[Mechanism], str] | None = None
-        self._key: Key | None = None
         # From checkpoints that were loaded into modules before they were made private.
         self._loaded: weakref.WeakKeyDictionary[nn.Module, Progress] = weakref.WeakKeyDictionary()
 
@@ -194,7 +169,7 @@ class PrivacyEngine:
         if user_ids is not None and not batch_first:
             raise ValueError("user_ids needs the examples first; drop batch_first=False")
         check.flag("wrap_model", wrap_model)
-        module = inside_stock_ddp(module)
+        module = stock_ddp.model_in(module)
         if max_physical_batch_size is not None:
             max_physical_batch_size = check.count(
                 "max_physical_batch_size", max_physical_batch_size
@@ -240,36 +215,30 @@ class PrivacyEngine:
                 "max_physical_batch_size": max_physical_batch_size,
                 "the parameters' shapes": [(s.name, s.parameter.shape) for s in layout.slices],
                 "the trainable parameters": [s.parameter.requires_grad for s in layout.slices],
-                "secure_mode": self._secure,
+                "secure_mode": self._key.secure,
                 "the accountant": self._accountant,
                 "the budget": account.budget and (account.budget.limit, account.budget.delta),
                 "what was spent": (account.steps, account.draws),
             },
         )
-        if account.budget is not None and _rounds(setting, ranks, unaccepted=True):
-            raise ValueError(_ROUNDING)
-        key = self._ensure_key(ranks, noise_generator)
+        caveats = rounding.caveats(setting, ranks.size)
+        if account.budget is not None:
+            rounding.refuse_unaccepted(caveats)
+        key, account.engine = self._key.agree(ranks, noise_generator), self._key.name
 
         if setting is not setting_of(module) and precision is not None:
             (adopt if layout.sharded else set_up_whole)(module, setting)
             setting = setting_of(module) or setting
             if optimizer.state:  # which then takes the parameters' new dtype
                 optimizer.load_state_dict(optimizer.state_dict())
-        if _rounds(setting, ranks):
-            account.caveats.add(ROUNDED)
-        if _rounds(setting, ranks, unaccepted=True):
-            account.caveats.add(ROUNDED_UNACCEPTED)
-            warnings.warn(_ROUNDING, stacklevel=2)
+        account.caveats.update(caveats)
+        rounding.warn_of_unaccepted(caveats)
 
         mechanism = Mechanism(module, layout, plan, style, setting, ledger, key.derive("noise"))
-        if (earlier := _mechanism_of(module)) is not None:
-            earlier.tape.detach()
-            if earlier.loss_scale and mechanism.loss_scale:
-                mechanism.loss_scale.load(earlier.loss_scale.state())
         mechanism.tape.plain_loss, mechanism.tape.axes = criterion is None, axes
+        stock_ddp.set_reducing(wrapper, False)
         if (progress := self._loaded.pop(module, None)) is not None:
-            progress.resume(mechanism, self._generators_key())
-        _MECHANISMS[module] = weakref.ref(mechanism)
+            progress.resume(mechanism, self._key.for_generators())
         self._latest = (weakref.ref(mechanism), clipping)
 
         private = PrivateOptimizer(optimizer, mechanism)
@@ -277,10 +246,10 @@ class PrivacyEngine:
         sampler = draws if poisson_sampling else FixedSampler(data_loader)
         workers = key.derive(f"workers of rank {ranks.index}")
         loader = PrivateLoader(data_loader, sampler, ledger, workers)
-        first = (dressed if wrap_model else Hooks)(wrapper, _release)
+        first = (dressed if wrap_model else Hooks)(wrapper)
         if criterion is None:
             return first, private, loader
-        return first, private, PrivateCriterion(criterion, private.tape, loss_reduction), loader
+        return first, private, PrivateCriterion(criterion, mechanism.tape, loss_reduction), loader
 
     def make_private_with_epsilon(
         self,
@@ -312,25 +281,18 @@ class PrivacyEngine:
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
         people = arguments.get("user_ids"), arguments.get("max_records_per_user")
-        inner = inside_stock_ddp(module)
+        inner = stock_ddp.model_in(module)
         layout, _, epoch = _examine(inner, data_loader, poisson_sampling, sample_rate, *people)
         if isinstance(optimizer := arguments.get("optimizer"), Optimizer):
             adopt_account(optimizer.param_groups, self._account)
         setting = setting_for(inner, arguments.get("precision"), layout.sharded)
-        if _rounds(setting, layout.ranks, unaccepted=True):
-            raise ValueError(_ROUNDING)
+        rounding.refuse_unaccepted(rounding.caveats(setting, layout.ranks.size))
         total = check.count("steps", steps) if epochs is None else check.count("epochs", epochs)
         total *= 1 if epochs is None else epoch.batches
 
         require_agreement(layout.ranks, {"the privacy target": (target, delta, total)})
-        spent = accounting.epsilon(self._account.history, delta, self._accountant).value
-        if spent >= target:
-            raise ValueError(
-                f"this engine has already spent ε = {spent:.4g}, so target_epsilon = {target} "
-                "leaves nothing; raise the target"
-            )
-        sigma = accounting.calibrate(
-            target, delta, self._accountant, lambda s: self._account.history + epoch.price(s, total)
+        sigma = accounting.calibrate_the_rest(
+            target, delta, self._accountant, self._account.history, lambda s: epoch.price(s, total)
         )
         return self.make_private(
             module=module,
@@ -397,7 +359,7 @@ class PrivacyEngine:
         """
         missing.refuse_keywords("save_checkpoint", unknown)
         more = noise_scheduler, grad_clip_scheduler
-        run = self._run(path, module, optimizer, schedulers, more, scaler)
+        run = self._run(module, optimizer, schedulers, more, scaler)
         contents.save(path, run, checkpoint_dict or {})
 
     def load_checkpoint(
@@ -420,7 +382,7 @@ class PrivacyEngine:
         """
         missing.refuse_keywords("load_checkpoint", unknown)
         more = noise_scheduler, grad_clip_scheduler
-        run = self._run(path, module, optimizer, schedulers, more, scaler)
+        run = self._run(module, optimizer, schedulers, more, scaler)
         found, progress = contents.load(path, run)
         if progress is None:
             return found
@@ -445,83 +407,31 @@ class PrivacyEngine:
 
     def _check_question(self, delta: float, accepted: bool) -> None:
         check.probability("delta", delta)
-        accepted = check.flag("accept_approximate_epsilon", accepted)
-        if ROUNDED_UNACCEPTED in self._account.caveats and not accepted:
-            raise ValueError(_ROUNDING)
+        if not check.flag("accept_approximate_epsilon", accepted):
+            rounding.refuse_unaccepted(self._account.caveats)
 
     def _run(
         self,
-        path: object,
         module: nn.Module,
         optimizer: Optimizer | None,
         schedulers: Any,
         more: Sequence[Any],
         scaler: Any,
     ) -> contents.Run:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"a checkpoint is a folder; give its path, got {type(path).__name__}")
-        _require_module(module)
-        module = inside_stock_ddp(module, getattr(module, "require_backward_grad_sync", False))
-        mechanism = _mechanism_of(module) or mechanism_behind(optimizer)
-        if mechanism is not None and mechanism.ledger.account is not self._account:
-            raise ValueError("another engine made this module private; use that one")
         given = schedulers if isinstance(schedulers, Sequence) else [schedulers]
         return contents.Run(
             account=self._account,
-            mechanism=mechanism,
-            key=self._generators_key(),
-            module=module,
+            key=self._key.for_generators(),
+            module=stock_ddp.model_in(module),
             optimizer=optimizer,
             schedulers=[scheduler for scheduler in (*given, *more) if scheduler is not None],
             scaler=scaler,
         )
 
-    def _generators_key(self) -> Key | None:
-        return None if self._secure or self._key is None else self._key.derive("generators")
-
-    def _ensure_key(self, ranks: Ranks, generator: torch.Generator | None) -> Key:
-        """Agree on the engine's key at its first use. It then lasts for good."""
-        if generator is not None and (self._secure or self._seed is not None):
-            raise ValueError("pass only one of noise_generator, seed and secure_mode=True")
-        if self._key is not None:
-            return self._key
-        if self._secure:
-            key = Key.from_system()
-        elif self._seed is not None:
-            key = Key.from_seed(self._seed)
-        else:  # every rank draws, so that equally seeded generators stay in step
-            key = Key.from_generator(torch.default_generator if generator is None else generator)
-        self._key = Key(ranks.first_ranks_bytes(key.secret))
-        self._account.engine = ranks.first_ranks_bytes(os.urandom(8)).hex()
-        return self._key
-
-
-def _mechanism_of(module: nn.Module) -> Mechanism | None:
-    return _MECHANISMS[module]() if module in _MECHANISMS else None
-
-
-def _release(wrapper: nn.Module) -> None:
-    module = inside_stock_ddp(wrapper, reducing=True)
-    if (mechanism := _mechanism_of(module)) is not None:
-        mechanism.tape.detach()
-        del _MECHANISMS[module]
-
-
-def _rounds(setting: Precision, ranks: Ranks, unaccepted: bool = False) -> bool:
-    """Tell whether sums are rounded before the noise, and, if asked, without the user's consent."""
-    rounded = setting.reduce_dtype != "float32" and ranks.size > 1
-    return rounded and not (unaccepted and setting.accept_approximate_epsilon)
-
-
-def _require_module(module: nn.Module) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-
 
 def _examine(
     module: nn.Module, loader: DataLoader[Any], *sampling: Any
 ) -> tuple[Layout, DataLoader[Any], Epochs]:
-    _require_module(module)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("the module has no trainable parameter; unfreeze those to be trained")
     layout = Layout(module)

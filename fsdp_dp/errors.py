@@ -1,4 +1,8 @@
-"""The library's own exceptions."""
+"""The library's own exceptions, and a sentence that several raise."""
+
+
+def how_to_install(extra: str) -> str:
+    return f"in the project's folder, run pip install '.[{extra}]'"
 
 
 class UnsupportedModelError(ValueError):

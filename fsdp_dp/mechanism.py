@@ -1,7 +1,9 @@
 """One private model's mechanism: from clipped sums to noised gradients that are paid for."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -23,9 +25,16 @@ from fsdp_dp.privacy.matching import Epoch, Step
 from fsdp_dp.privacy.noise import Noise
 from fsdp_dp.privacy.plan import Plan
 
+# The mechanism that each private model has now. The model's hooks keep it alive.
+_BY_MODEL: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Mechanism]]"
+_BY_MODEL = weakref.WeakKeyDictionary()
+
 
 class Mechanism:
-    """Leaves no gradient in the model that was not noised and charged."""
+    """Leaves no gradient in the model that was not noised and charged.
+
+    It takes the place of the model's earlier one, and goes on with that one's loss scale.
+    """
 
     def __init__(
         self,
@@ -41,9 +50,20 @@ class Mechanism:
         self._first_plan, self._precision, self._noise_key = plan, precision, noise_key
         self._accumulator = Accumulator(layout)
         self.loss_scale, self.dropped = LossScale.of(precision), Dropped()
+        self._scalers_counts: list[tuple[float, float]] | None = None
         sink = Sink(self._people, self._open_intake, self.dropped.note)
         self.tape = Tape(model, layout, Backward(layout.ranks, plan, style, self.loss_scale, sink))
         self._clear_gradients()
+        if (earlier := mechanism_of(model)) is not None:
+            earlier.retire()
+            if earlier.loss_scale and self.loss_scale:
+                self.loss_scale.load(earlier.loss_scale.state())
+        _BY_MODEL[model] = weakref.ref(self)
+
+    def retire(self) -> None:
+        """Take the hooks off the model."""
+        self.tape.detach()
+        del _BY_MODEL[self.tape.model]
 
     def set_noise_multiplier(self, sigma: float) -> None:
         if sigma != self.plan.noise_multiplier and self.ledger.mid_draw:
@@ -63,11 +83,17 @@ class Mechanism:
         self.style.rescale(bound)
         self.plan = dataclasses.replace(self.plan, max_grad_norm=bound)
 
-    def step(self, scalers_counts: list[tuple[float, float]] | None) -> bool:
-        """Write the noised gradients and return True, unless the draw has further micro-batches.
+    @contextlib.contextmanager
+    def counting_overflows(self, counts: list[tuple[float, float]]) -> Iterator[None]:
+        """Have each update append its noised count of overflows, and that noise's deviation."""
+        self._scalers_counts = counts
+        try:
+            yield
+        finally:
+            self._scalers_counts = None
 
-        `scalers_counts`, if given, gets the noised count of overflows and its noise's deviation.
-        """
+    def step(self) -> bool:
+        """Write the noised gradients and return True, unless the draw has further micro-batches."""
         self._drop_abandoned_draw()
         self._require_equal_parts()
         if (step := self.ledger.matcher.settle()) is None:
@@ -76,7 +102,7 @@ class Mechanism:
         self.layout.reshard()
         self._clear_gradients()
         try:
-            self._release(step, scalers_counts)
+            self._release(step)
         except BaseException:
             self._clear_gradients()
             self.dropped.discard_step()
@@ -101,7 +127,8 @@ class Mechanism:
             if schedule[name][0] == first:
                 setters[name](schedule[name][1])
 
-    def _release(self, step: Step, scalers_counts: list[tuple[float, float]] | None) -> None:
+    def _release(self, step: Step) -> None:
+        scalers_counts = self._scalers_counts
         plan, scale, bound = self.plan, self.loss_scale, self.style.bound
         counted = scalers_counts is not None or (scale is not None and scale.dynamic)
         std = plan.gradient_noise_multiplier(counted) * bound
@@ -158,6 +185,10 @@ class Mechanism:
     def _clear_gradients(self) -> None:
         for piece in self.layout.slices:
             piece.parameter.grad = None
+
+
+def mechanism_of(model: nn.Module) -> Mechanism | None:
+    return _BY_MODEL[model]() if model in _BY_MODEL else None
 
 
 def changed_mid_draw(what: str) -> RuntimeError:

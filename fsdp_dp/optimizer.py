@@ -1,9 +1,8 @@
 """The optimizer that `make_private` returns."""
 
-import contextlib
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,70 +27,60 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     """
 
     def __init__(self, optimizer: Optimizer, mechanism: Mechanism) -> None:
-        self.original_optimizer, self.mechanism, self.tape = optimizer, mechanism, mechanism.tape
+        self.original_optimizer, self._mechanism = optimizer, mechanism
         self._rates_in_draw: list[float] | None = None
-        self._scalers_counts: list[tuple[float, float]] | None = None
 
     @property
     def noise_multiplier(self) -> float:
         """For the coming step. A schedule may set it between steps, alike on all ranks."""
-        return self.mechanism.plan.noise_multiplier
+        return self._mechanism.plan.noise_multiplier
 
     @noise_multiplier.setter
     def noise_multiplier(self, value: float) -> None:
-        self.mechanism.set_noise_multiplier(check.non_negative("noise_multiplier", value))
+        self._mechanism.set_noise_multiplier(check.non_negative("noise_multiplier", value))
 
     @property
     def max_grad_norm(self) -> float:
         """The bound over all parameters together, for the coming step. A schedule may set it."""
-        return self.mechanism.style.bound
+        return self._mechanism.style.bound
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float) -> None:
-        self.mechanism.set_bound(check.positive("max_grad_norm", value))
+        self._mechanism.set_bound(check.positive("max_grad_norm", value))
 
     @property
     def expected_batch_size(self) -> float:
         """The batch size that was asked for, over all ranks."""
-        return self.mechanism.plan.batch_size
+        return self._mechanism.plan.batch_size
 
     @property
     def accumulating(self) -> bool:
         """Whether the last `step()` only added a micro-batch, with more of its draw to come."""
-        return self.mechanism.ledger.mid_draw
+        return self._mechanism.ledger.mid_draw
 
     @property
     def loss_scale(self) -> float:
         """The scale that the precision setting applies in the coming step."""
-        return 1.0 if (scale := self.mechanism.loss_scale) is None else scale.value
+        return 1.0 if (scale := self._mechanism.loss_scale) is None else scale.value
 
     @property
     def dropped_fraction(self) -> float:
         """The share of this rank's examples so far that were not finite. It has no noise."""
-        return self.mechanism.dropped.fraction
-
-    @contextlib.contextmanager
-    def counting_overflows(self, counts: list[tuple[float, float]]) -> Iterator[None]:
-        """Have each update append its noised count of overflows, and that noise's deviation."""
-        self._scalers_counts = counts
-        try:
-            yield
-        finally:
-            self._scalers_counts = None
+        return self._mechanism.dropped.fraction
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the noised sum, unless the draw has further micro-batches."""
-        loss, layout = None, self.mechanism.layout
+        loss, layout = None, self._mechanism.layout
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         check_optimizer(self.original_optimizer, layout)
-        adopt_account(self.param_groups, self.mechanism.ledger.account)
+        adopt_account(self.param_groups, self._mechanism.ledger.account)
         rates = [float(group.get("lr") or 0) for group in self.param_groups]
         if self.accumulating and rates != self._rates_in_draw:
             raise changed_mid_draw("the learning rate")
         self._rates_in_draw = rates
-        if not self.mechanism.step(self._scalers_counts):
+        if not self._mechanism.step():
             return loss
         if isinstance(self.original_optimizer, torch.optim.SparseAdam):
             for piece in layout.slices:
@@ -109,8 +98,8 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the optimizer's state with the engine's account, so that no resume loses that."""
-        state, scale = self.original_optimizer.state_dict(), self.mechanism.loss_scale
-        account = json.dumps(self.mechanism.ledger.account.state())
+        state, scale = self.original_optimizer.state_dict(), self._mechanism.loss_scale
+        account = json.dumps(self._mechanism.ledger.account.state())
         state["param_groups"][0][_ACCOUNT_KEY] = account
         return state if scale is None else state | {_SCALE_KEY: scale.state()}
 
@@ -118,10 +107,10 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         state = dict(state_dict)
         state["param_groups"] = list(map(dict, state["param_groups"]))
         scale = state.pop(_SCALE_KEY, None)
-        adopt_account(state["param_groups"], self.mechanism.ledger.account)
+        adopt_account(state["param_groups"], self._mechanism.ledger.account)
         self.original_optimizer.load_state_dict(state)
-        if self.mechanism.loss_scale is not None:
-            self.mechanism.loss_scale.load(scale)
+        if self._mechanism.loss_scale is not None:
+            self._mechanism.loss_scale.load(scale)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original_optimizer":
@@ -146,7 +135,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
 
 
 def mechanism_behind(optimizer: Optimizer | None) -> Mechanism | None:
-    return optimizer.mechanism if isinstance(optimizer, PrivateOptimizer) else None
+    return optimizer._mechanism if isinstance(optimizer, PrivateOptimizer) else None
 
 
 def adopt_account(groups: list[dict[str, Any]], account: Account) -> None:

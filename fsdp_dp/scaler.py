@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fsdp_dp import check
 from fsdp_dp.clipping.anchor import Call, call_of, walk
-from fsdp_dp.optimizer import PrivateOptimizer
+from fsdp_dp.mechanism import Mechanism
+from fsdp_dp.optimizer import mechanism_behind
 from fsdp_dp.precision.loss_scale import LossScale
 from fsdp_dp.trees import map_tensors
 
@@ -58,11 +59,11 @@ class GradScaler:
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Step the private `optimizer`, whatever has overflowed."""
-        private = _require_private(optimizer)
+        mechanism = _require_private(optimizer)
         if not self._enabled:
-            return private.step(*args, **kwargs)
-        with private.counting_overflows(self._counts):
-            return private.step(*args, **kwargs)
+            return optimizer.step(*args, **kwargs)
+        with mechanism.counting_overflows(self._counts):
+            return optimizer.step(*args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Move the scale by the latest step's count, or set it. A micro-batch moves nothing."""
@@ -122,10 +123,10 @@ class _Scaled(torch.autograd.Function):
         return gradient * ctx.scale, None, None
 
 
-def _require_private(optimizer: torch.optim.Optimizer) -> PrivateOptimizer:
-    if not isinstance(optimizer, PrivateOptimizer):
+def _require_private(optimizer: torch.optim.Optimizer) -> Mechanism:
+    if (mechanism := mechanism_behind(optimizer)) is None:
         raise TypeError(
             f"fsdp_dp.GradScaler needs the optimizer that make_private returned, got "
             f"{type(optimizer).__name__}; for other training, use torch.amp.GradScaler"
         )
-    return optimizer
+    return mechanism

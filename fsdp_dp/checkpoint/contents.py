@@ -17,8 +17,8 @@ from fsdp_dp.checkpoint.progress import Progress
 from fsdp_dp.checkpoint.team import Team
 from fsdp_dp.checkpoint.tensors import ModelState, OptimizerState
 from fsdp_dp.errors import CheckpointError
-from fsdp_dp.mechanism import Mechanism
-from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer
+from fsdp_dp.mechanism import Mechanism, mechanism_of
+from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, mechanism_behind
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.privacy.account import Account
 from fsdp_dp.privacy.keys import Key
@@ -31,17 +31,21 @@ class Run:
     """The objects whose state is saved or loaded."""
 
     account: Account
-    mechanism: Mechanism | None  # of the module, if it is private
     key: Key | None  # for the generators' state, in a seeded run
     module: nn.Module
     optimizer: Optimizer | None
     schedulers: Sequence[Any]
     scaler: Any
 
+    @property
+    def mechanism(self) -> Mechanism | None:
+        """That of the module, if it is private."""
+        return mechanism_of(self.module) or mechanism_behind(self.optimizer)
+
 
 def save(path: str | os.PathLike[str], run: Run, extra: Mapping[str, Any]) -> None:
     """Write the checkpoint. It adds no noise, spends nothing, and changes nothing in the run."""
-    team, model, optimizer = _examine(run)
+    team, model, optimizer = _examine(path, run)
     team.assemble()
     account = run.account.state()
     objects = {
@@ -68,7 +72,7 @@ def load(path: str | os.PathLike[str], run: Run) -> tuple[dict[str, Any], Progre
 
     Return the user's entries, and the run's progress if the optimizer was loaded.
     """
-    team, model, optimizer = _examine(run)
+    team, model, optimizer = _examine(path, run)
     saved: dict[str, Any] = {}
     read: tensors.Tensors = {}
 
@@ -128,7 +132,11 @@ def _try_schedulers(schedulers: Sequence[Any], saved: list[Any], path: object) -
             scheduler.load_state_dict(before)
 
 
-def _examine(run: Run) -> tuple[Team, ModelState, OptimizerState | None]:
+def _examine(path: object, run: Run) -> tuple[Team, ModelState, OptimizerState | None]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a checkpoint is a folder; give its path, got {type(path).__name__}")
+    if run.mechanism is not None and run.mechanism.ledger.account is not run.account:
+        raise ValueError("another engine made this module private; use that one")
     for thing in (*run.schedulers, *filter(None, [run.scaler])):
         if not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
             raise TypeError(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +13,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from fsdp_dp.engine import PrivacyEngine
-from fsdp_dp.optimizer import PrivateOptimizer
+from fsdp_dp.errors import how_to_install
+from fsdp_dp.mechanism import Mechanism
+from fsdp_dp.optimizer import mechanism_behind
 from fsdp_dp.parallel import gather
 from fsdp_dp.parallel.ddp import DPDDP, is_wrapped
 from fsdp_dp.parallel.fsdp import FSDP2Wrapper
 from fsdp_dp.precision.models import set_up_whole, setting_of
 from fsdp_dp.precision.setting import Precision
+from fsdp_dp.privacy import accounting
 from fsdp_dp.privacy.loader import PrivateLoader
 from fsdp_dp.trees import map_tensors
 
@@ -32,9 +37,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ImportError(
-            f"this needs {error.name}; in the project's folder, run pip install '.[{extra}]'"
-        ) from error
+        raise ImportError(f"this needs {error.name}; {how_to_install(extra)}") from error
 
 
 def distribute(model: nn.Module, device: torch.device, shard: bool, precision: Any) -> None:
@@ -70,6 +73,26 @@ def make_private(engine: PrivacyEngine, **arguments: Any) -> tuple[Any, ...]:
     return engine.make_private(**arguments)
 
 
+def mechanism_in(optimizer: Optimizer) -> Mechanism:
+    mechanism = mechanism_behind(optimizer)
+    assert mechanism is not None
+    return mechanism
+
+
+def keep_to_target(
+    engine: PrivacyEngine, optimizer: Optimizer, target: float, delta: float, steps: int
+) -> None:
+    """After a resume, choose the noise anew unless the `steps` left end just under the target."""
+    mechanism, accountant = mechanism_in(optimizer), engine.accountant.mechanism()
+    history, ledger = mechanism.ledger.account.history, mechanism.ledger
+    price = functools.partial(ledger.epochs.price, steps=steps)
+    end = accounting.epsilon(history + price(mechanism.plan.noise_multiplier), delta, accountant)
+    stays = mechanism.layout.ranks.first_ranks_number(0.99 * target <= end.value <= target)
+    if steps > 0 and not stays:
+        sigma = accounting.calibrate_the_rest(target, delta, accountant, history, price)
+        mechanism.set_noise_multiplier(mechanism.layout.ranks.first_ranks_number(sigma))
+
+
 def enlarged(loader: DataLoader[Any], parts: int, devices: int) -> DataLoader[Any]:
     """Return `loader` as the engine must read it, for draws of `parts` batches on each device."""
     batcher = getattr(loader, "batch_sampler", None)
@@ -82,14 +105,14 @@ def enlarged(loader: DataLoader[Any], parts: int, devices: int) -> DataLoader[An
     return larger
 
 
-def accumulate(optimizer: PrivateOptimizer, loader: PrivateLoader, parts: int) -> None:
+def accumulate(optimizer: Optimizer, loader: PrivateLoader, parts: int) -> None:
     """Fit a loop that takes `parts` batches for each step, and divides each one's loss by that."""
-    if optimizer.mechanism.ledger.max_size:
+    if (mechanism := mechanism_in(optimizer)).ledger.max_size:
         raise ValueError(
             "max_physical_batch_size would give the loop more batches than it counts on; "
             "lower the loader's batch_size and accumulate more"
         )
-    loader.least_parts = optimizer.tape.backward.loss_divisor = parts
+    loader.least_parts = mechanism.tape.backward.loss_divisor = parts
 
 
 def gathered(tree: Any, keep: bool) -> Any:

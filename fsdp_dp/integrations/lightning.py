@@ -70,6 +70,7 @@ class DPStrategy(DDPStrategy):
         self.engine = engine or PrivacyEngine(secure_mode=True, max_epsilon=limit, delta=delta)
         self._shard, self._setting, self._arguments = shard, precision, arguments
         self._batches: _Batches | None = None
+        self._target: tuple[float, float, int] | None = None  # ε, δ and the steps
 
     def _configure_launcher(self) -> None:
         if self.num_processes * self.num_nodes > 1:  # one process needs none, as in a notebook
@@ -119,7 +120,7 @@ class DPStrategy(DDPStrategy):
         self.lightning_module.load_state_dict(state, strict=strict)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        mechanism = self._optimizer().mechanism
+        mechanism = common.mechanism_in(self._optimizer())
         draws, saved = progress.note(mechanism, None, Team(mechanism.layout.ranks))
         # Lightning's loader refuses arrays.
         saved["orders"] = [np.asarray(order).tolist() for order in saved["orders"]]
@@ -137,7 +138,7 @@ class DPStrategy(DDPStrategy):
             )
         if entry["version"] > FORMAT_VERSION:
             raise CheckpointError(f"the checkpoint has format {entry['version']}; upgrade fsdp_dp")
-        mechanism, account = optimizer.mechanism, entry["account"]
+        mechanism, account = common.mechanism_in(optimizer), entry["account"]
         mechanism.ledger.account.load(account)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state["state"] = {
@@ -150,7 +151,16 @@ class DPStrategy(DDPStrategy):
         steps = sum(account["steps_by_engine"].values())
         place = progress.Progress(saved, steps, Team(mechanism.layout.ranks))
         place.resume(mechanism, None)
-        place.warn_of_other_noise(mechanism)
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        _rewind_to_the_draws_start(trainer)
+        if self._target is None:
+            place.warn_of_other_noise(mechanism)
+        else:
+            epsilon, delta, total = self._target
+            common.keep_to_target(
+                self.engine, optimizer, epsilon, delta, total - trainer.global_step
+            )
 
     def _optimizer(self) -> PrivateOptimizer:
         (optimizer,) = self.optimizers
@@ -187,6 +197,9 @@ class DPStrategy(DDPStrategy):
         )
         common.accumulate(optimizer, loader, self._batches.parts)
         self.optimizers, self._batches.private = [optimizer], loader
+        if "target_epsilon" in arguments:
+            steps = arguments.get("steps") or arguments["epochs"] * len(loader)
+            self._target = arguments["target_epsilon"], arguments["target_delta"], steps
         if len(loader) != self._batches.draws:
             raise ValueError(
                 f"an epoch has {len(loader)} draws, where Lightning counts {self._batches.draws}; "
@@ -212,6 +225,16 @@ class _Batches:
     def __iter__(self) -> Iterator[Any]:
         assert self.private is not None
         yield from self.private
+
+
+def _rewind_to_the_draws_start(trainer: Trainer) -> None:
+    """Forget the batches of a step that was under way, as the loader gives its draw again."""
+    counts = trainer.fit_loop.epoch_loop.batch_progress
+    if surplus := counts.current.processed % trainer.accumulate_grad_batches:
+        for count in (counts.current, counts.total):
+            count.ready = count.started = count.completed = count.processed - surplus
+            count.processed -= surplus
+        counts.is_last_batch = False
 
 
 def _network_in(module: nn.Module) -> nn.Module:

@@ -182,10 +182,8 @@ class DPTrainer(Trainer):
     def _prepare_for_training(
         self, max_steps: int, loader: DataLoader[Any], checkpoint: str | None
     ) -> tuple[nn.Module, "_Draws"]:
-        privacy, noise = (
-            self.privacy,
-            dict[str, Any](noise_multiplier=self.privacy.noise_multiplier),
-        )
+        privacy = self.privacy
+        noise: dict[str, Any] = {"noise_multiplier": privacy.noise_multiplier}
         if privacy.target_epsilon is not None:
             noise = {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.target_delta}
             noise["steps"] = max_steps
@@ -205,11 +203,21 @@ class DPTrainer(Trainer):
         )
         self.create_scheduler(num_training_steps=max_steps)
         if checkpoint is not None:
-            self.privacy_engine.load_checkpoint(_state_in(checkpoint), **self._state())
+            self._resume(checkpoint, max_steps)
         handler = self.callback_handler
         handler.optimizer, handler.lr_scheduler = self.optimizer, self.lr_scheduler
         handler.train_dataloader = draws = _Draws(private)
         return self.model, draws
+
+    def _resume(self, checkpoint: str, max_steps: int) -> None:
+        engine, target = self.privacy_engine, self.privacy.target_epsilon
+        with warnings.catch_warnings():
+            if target is not None:  # for which the noise is chosen anew
+                warnings.filterwarnings("ignore", "The checkpoint's run had noise multiplier")
+            done = engine.load_checkpoint(_state_in(checkpoint), **self._state())["step"]
+        if target is not None:
+            delta = self.privacy.target_delta
+            common.keep_to_target(engine, self.optimizer, target, delta, max_steps - done)
 
     def _move_model_to_device(self, *_: Any) -> None:
         pass  # wrapping does, a shard at a time

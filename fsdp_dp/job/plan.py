@@ -9,8 +9,9 @@ from torch import nn
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.launcher import rank_count
-from fsdp_dp.job.model.build import Model, blocks
+from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.schema import Config
+from fsdp_dp.parallel.blocks import find_blocks
 from fsdp_dp.privacy import accounting
 from fsdp_dp.privacy.history import Gaussian
 
@@ -75,7 +76,7 @@ def estimate(config: Config, model: Model, ranks: int, per_node: int) -> dict[st
     }
     parts = {} if config.parallel.cpu_offload else own
     parts["clipped sum"] = trained * 4 / shards
-    inner = blocks(module)
+    inner = list(find_blocks(module))
     if config.parallel.strategy != "ddp":  # the root's weights and two blocks'
         largest, root = max(map(_count, inner), default=0), total - sum(map(_count, inner))
         parts["gathered weights"] = (root + 2 * largest) * computed

@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from fsdp_dp.errors import how_to_install
 from fsdp_dp.job.errors import JobError
 
 
@@ -36,6 +37,4 @@ def optional(library: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(library)
     except ImportError:
-        raise JobError(
-            f"{purpose} needs {library}; in the project's folder, run pip install '.[hf]'"
-        ) from None
+        raise JobError(f"{purpose} needs {library}; {how_to_install('hf')}") from None

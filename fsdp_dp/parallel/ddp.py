@@ -6,9 +6,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn.parallel import DistributedDataParallel
 
-from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ranks import (
     Axis,
     Ranks,
@@ -51,8 +49,13 @@ def DPDDP(
     adopt_first_ranks_state(model, Ranks(communication_device(model, process_group), replicas))
 
     set_up_whole(model, setting, layers)
-    _REPLICAS[model] = replicas
+    note_replicas(model, replicas.group)
     return model
+
+
+def note_replicas(model: nn.Module, group: dist.ProcessGroup | None) -> None:
+    """Have the engine take `model` to be the same on all ranks of `group`."""
+    _REPLICAS[model] = Axis(group)
 
 
 def replicas_of(model: nn.Module) -> Axis | None:
@@ -62,24 +65,6 @@ def replicas_of(model: nn.Module) -> Axis | None:
 
 def is_wrapped(model: nn.Module) -> bool:
     return any(isinstance(m, FSDPModule) or m in _REPLICAS for m in model.modules())
-
-
-def inside_stock_ddp(model: Any, reducing: bool = False) -> nn.Module:
-    """Return the model in torch's or Opacus' DDP wrapper, as if `DPDDP` had it, or else `model`.
-
-    The wrapper then stays only to be called, unless it is to be `reducing` gradients again.
-    """
-    if isinstance(model, DistributedDataParallel):
-        if model.static_graph or model.mixed_precision is not None:
-            raise UnsupportedModelError(
-                "DistributedDataParallel's static_graph and mixed_precision handle gradients "
-                "before they are clipped; drop them, or use fsdp_dp.DPDDP"
-            )
-        model.require_backward_grad_sync = reducing
-    elif type(model).__name__ != "DifferentiallyPrivateDistributedDataParallel":
-        return model
-    _REPLICAS[model.module] = Axis(getattr(model, "process_group", dist.group.WORLD))
-    return model.module
 
 
 def require_unwrapped(model: nn.Module, wrapper: str) -> None:

@@ -1,6 +1,7 @@
 """From the steps that ran to ε, and from a target ε to a noise multiplier."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from scipy.special import log_ndtr, ndtr
 
 from fsdp_dp.privacy import loss_distribution, renyi
-from fsdp_dp.privacy.history import History, condensed
+from fsdp_dp.privacy.history import Gaussian, History, condensed
 
 ACCOUNTANTS = ("prv", "rdp", "gdp")
 
@@ -73,6 +74,22 @@ def calibrate(
         if stalled or not low < sigma < high:
             sigma = (low + high) / 2 if high < math.inf else 2 * low
     return high
+
+
+def calibrate_the_rest(
+    target: float,
+    delta: float,
+    accountant: str,
+    history: Counter[Gaussian],
+    price: Callable[[float], Counter[Gaussian]],
+) -> float:
+    """Like `calibrate`, for steps of this `price` that come after those in `history`."""
+    if (spent := epsilon(history, delta, accountant).value) >= target:
+        raise ValueError(
+            f"this engine has already spent ε = {spent:.4g}, so target_epsilon = {target} "
+            "leaves nothing; raise the target"
+        )
+    return calibrate(target, delta, accountant, lambda sigma: history + price(sigma))
 
 
 def _central_limit(history: History) -> float:

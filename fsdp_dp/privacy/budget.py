@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from fsdp_dp import check
 from fsdp_dp.errors import BudgetExhaustedError
 from fsdp_dp.privacy import accounting
 from fsdp_dp.privacy.history import Gaussian, History
@@ -16,6 +17,15 @@ class Budget:
     def __init__(self, limit: float, delta: float, accountant: str) -> None:
         self.limit, self.delta, self._accountant = limit, delta, accountant
         self.forget()
+
+    @classmethod
+    def of(cls, max_epsilon: float | None, delta: float | None, accountant: str) -> "Budget | None":
+        if (max_epsilon is None) != (delta is None):
+            raise ValueError("a hard budget needs both max_epsilon and delta")
+        if max_epsilon is None:
+            return None
+        limit = check.positive("max_epsilon", max_epsilon)
+        return cls(limit, check.probability("delta", delta), accountant)
 
     def forget(self) -> None:
         """Drop the steps that were cleared, as the history has changed in another way."""

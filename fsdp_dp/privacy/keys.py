@@ -2,11 +2,15 @@
 
 import hashlib
 import hmac
+import numbers
 import os
 import struct
 
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms
+
+from fsdp_dp import check
+from fsdp_dp.parallel.ranks import Ranks
 
 BLOCK_BYTES = 64
 
@@ -41,3 +45,35 @@ class Key:
 
     def __repr__(self) -> str:
         return "Key(<secret>)"
+
+
+class EngineKey:
+    """An engine's key: the ranks agree on it at its first use, and it then lasts for good."""
+
+    def __init__(self, secure: bool, seed: int | None) -> None:
+        self.secure, self._seed = check.flag("secure_mode", secure), seed
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+            raise ValueError(f"seed must be an integer, got {seed!r}")
+        if seed is not None and secure:
+            raise ValueError("secure_mode=True takes its key from the system; drop seed")
+        self._key: Key | None = None
+        self.name = ""  # random, and public: it tells this engine's steps from another's
+
+    def agree(self, ranks: Ranks, generator: torch.Generator | None) -> Key:
+        if generator is not None and (self.secure or self._seed is not None):
+            raise ValueError("pass only one of noise_generator, seed and secure_mode=True")
+        if self._key is not None:
+            return self._key
+        if self.secure:
+            key = Key.from_system()
+        elif self._seed is not None:
+            key = Key.from_seed(self._seed)
+        else:  # every rank draws, so that equally seeded generators stay in step
+            key = Key.from_generator(torch.default_generator if generator is None else generator)
+        self._key = Key(ranks.first_ranks_bytes(key.secret))
+        self.name = ranks.first_ranks_bytes(os.urandom(8)).hex()
+        return self._key
+
+    def for_generators(self) -> Key | None:
+        """Return the key that seals torch's generators in a seeded run's checkpoint."""
+        return None if self.secure or self._key is None else self._key.derive("generators")

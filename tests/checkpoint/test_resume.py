@@ -247,7 +247,7 @@ def test_no_file_holds_a_key_or_the_seed(tmp_path, engine):
     torch.manual_seed(SEED)
     torch.rand(1, device=device())
     run.train_to(2).save(tmp_path)
-    key = run.engine._key
+    key = run.engine._key._key
     keys = [k.secret for k in (key, *map(key.derive, ("noise", "sampling", "generators")))]
     secrets = [*keys, *(k.hex().encode() for k in keys), b"%d" % SEED, SEED.to_bytes(4, "little")]
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]

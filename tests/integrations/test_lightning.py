@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -6,8 +8,10 @@ from fsdp_dp import PrivacyEngine
 from tests.support import frameworks as f
 from tests.support.pool import device
 
+FORMAT_1 = Path(__file__).with_name("lightning-1.ckpt")  # of `train`, after two steps
 
-def train(folder, strategy, precision, resume=None, **options):
+
+def train(folder, strategy, precision, resume=None, steps=f.STEPS, noise=None, **options):
     import lightning as L
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.plugins import MixedPrecision
@@ -22,11 +26,15 @@ def train(folder, strategy, precision, resume=None, **options):
         def training_step(self, batch):
             return f.loss_of(self.model, batch)
 
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if resume is None and self.current_epoch == 0 and batch_idx == f.PARTS:
+                self.trainer.save_checkpoint(folder / "mid-draw.ckpt")
+
         def validation_step(self, batch):
             self.log("loss", f.loss_of(self.model, batch))
 
         def configure_optimizers(self):
-            assert self.trainer.estimated_stepping_batches == f.STEPS
+            assert self.trainer.estimated_stepping_batches == steps
             optimizer = f.optimizer_for(self)
             return [optimizer], [{"scheduler": f.schedule(optimizer), "interval": "step"}]
 
@@ -35,13 +43,13 @@ def train(folder, strategy, precision, resume=None, **options):
     elif precision:
         options["precision"] = "bf16-mixed"
     engine, module = PrivacyEngine(seed=f.SEED), Module()
-    private = {"noise_multiplier": f.SIGMA, "max_grad_norm": f.BOUND}
+    private = {"max_grad_norm": f.BOUND, **(noise or {"noise_multiplier": f.SIGMA})}
     with f.as_under_torchrun():
         trainer = L.Trainer(
             accelerator=device().type,
             devices=2,
             strategy=DPStrategy(engine, shard=strategy == "fsdp", **private),
-            max_steps=f.STEPS,
+            max_steps=steps,
             accumulate_grad_batches=f.PARTS,
             callbacks=ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
             logger=False,
@@ -70,6 +78,15 @@ def test_the_account_travels_in_lightnings_checkpoint(pool, tmp_path):
     expected = pool.run(2, train, tmp_path, "fsdp", None)[0]
     last = torch.load(tmp_path / f"step={f.STEPS}.ckpt", weights_only=True)["state_dict"]
     assert torch.equal(last["model.lm_head.weight"], expected[0]["lm_head.weight"])
-    for strategy, step in (("fsdp", 2), ("ddp", 3)):  # within an epoch, and at its end
-        saved = tmp_path / f"step={step}.ckpt"
+    for strategy, name in (("fsdp", "step=2"), ("ddp", "step=3"), ("ddp", "mid-draw")):
+        saved = tmp_path / f"{name}.ckpt"  # step 3 ends an epoch
         f.assert_same(pool.run(2, train, tmp_path / "on", strategy, None, saved)[0], expected)
+
+
+def test_a_checkpoint_of_format_1_resumes_and_a_longer_run_meets_its_target(pool, tmp_path):
+    expected = pool.run(2, f.plain_loop, "ddp", None)[0]
+    f.assert_same(pool.run(2, train, tmp_path, "ddp", None, FORMAT_1)[0], expected)
+    noise = {"target_epsilon": 9.0, "target_delta": 1e-5}
+    _, epsilon, steps = pool.run(2, train, tmp_path / "on", "ddp", None, FORMAT_1, 8, noise)[0]
+    assert steps == 8
+    assert 8.9 < epsilon <= 9

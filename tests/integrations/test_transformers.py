@@ -101,6 +101,16 @@ def test_the_key_is_not_the_arguments_seed_and_a_target_is_met(pool, tmp_path):
     assert (first[0]["lm_head.weight"] - second[0]["lm_head.weight"]).abs().mean() > 0.01
 
 
+def test_a_resumed_run_that_is_longer_ends_at_its_target(pool, tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 2}
+    first = {"target_epsilon": 8.0, "accountant": "rdp"}
+    pool.run(2, train, tmp_path, "ddp", privacy=first, max_steps=2, **options)
+    options |= {"privacy": first | {"target_epsilon": 9.0}, "resume": True}
+    (_, epsilon, steps), _ = pool.run(2, train, tmp_path, "ddp", **options)[0]
+    assert steps == f.STEPS
+    assert 8.9 < epsilon <= 9
+
+
 def refusals(folder):
     def odd_loss():
         model = f.build()

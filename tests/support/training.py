@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
+from fsdp_dp.optimizer import mechanism_behind
 from fsdp_dp.precision.dtypes import widen
 from tests.support import reference
 from tests.support.pool import device
@@ -116,7 +117,7 @@ def private_sums(
         sums.append(
             {name: widen(whole(p.grad)) * len(x) for name, p in named if p.grad is not None}
         )
-    assert not general or "general" in optimizer.tape.backward.methods.values()
+    assert not general or "general" in mechanism_behind(optimizer).tape.backward.methods.values()
     return sums
 
 

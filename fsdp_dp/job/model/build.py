@@ -14,6 +14,7 @@ from fsdp_dp.job import plugins
 from fsdp_dp.job.errors import JobError, first_line
 from fsdp_dp.job.model.builtin import ByteTransformer, tanh_cnn
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, TANH_CNN, Config
+from fsdp_dp.parallel.blocks import find_blocks
 
 # By task: transformers' class, and peft's name for it.
 KINDS = {
@@ -86,7 +87,7 @@ class Model:
                 else "gradient"
             )
             getattr(self._base, f"{name}_checkpointing_enable")({"use_reentrant": False})
-        elif not (found := blocks(self.module)):
+        elif not (found := list(find_blocks(self.module))):
             raise JobError(
                 f"{self._config.model.name} has no list of blocks to recompute; "
                 "drop train.activation_checkpointing"
@@ -146,13 +147,6 @@ class Model:
             return peft.get_peft_model(self.module, adapters)
         except ValueError as error:
             raise JobError(f"lora.targets: {first_line(error)}") from None
-
-
-def blocks(module: nn.Module) -> list[nn.Module]:
-    """Return the entries of the outermost `ModuleList`s."""
-    if isinstance(module, nn.ModuleList):
-        return list(module)
-    return [block for child in module.children() for block in blocks(child)]
 
 
 @contextlib.contextmanager
