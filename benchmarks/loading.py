@@ -16,10 +16,10 @@ import transformers
 
 from benchmarks.step_time import rank_device, say
 from fsdp_dp.job.config import load_config
-from fsdp_dp.job.evaluation import gathered
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.model.export import export
 from fsdp_dp.job.model.placement import place
+from fsdp_dp.job.rank import gathered
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 4096, "num_attention_heads": 12}
 

@@ -7,7 +7,7 @@ Everything else may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fsdp_dp.compat import missing
+from fsdp_dp import missing
 
 if TYPE_CHECKING:
     from fsdp_dp.clipping.rules.custom import register_rule

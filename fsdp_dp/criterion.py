@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp import check
-from fsdp_dp.clipping.anchor import Call, trace_to_model
+from fsdp_dp.clipping.call import Call, trace_to_model
 from fsdp_dp.clipping.probe import Schedule, kept_examples, live_rows, rounds_for
 from fsdp_dp.clipping.tape import Tape
 from fsdp_dp.errors import UnsupportedModelError

@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fsdp_dp import check
+from fsdp_dp import check, missing
 from fsdp_dp.checkpoint import contents
 from fsdp_dp.checkpoint.progress import Progress
 from fsdp_dp.clipping.axes import Axes
 from fsdp_dp.clipping.options import Bounds, choose_style
-from fsdp_dp.compat import missing, stock_ddp
+from fsdp_dp.compat import stock_ddp
 from fsdp_dp.compat.accountant import Accountant
 from fsdp_dp.compat.module import Hooks, dressed
 from fsdp_dp.compat.validator import ModuleValidator
@@ -197,7 +197,6 @@ class PrivacyEngine:
             max_grad_norm=style.bound,
             sample_rate=epochs.sample_rate,
             batch_size=epochs.batch_size,
-            data_size=epochs.data_size,
             loss_reduction=check.choice("loss_reduction", loss_reduction, ("mean", "sum")),
             adaptive=clipping == "adaptive",
             unclipped_num_std=unclipped_num_std,
@@ -207,6 +206,7 @@ class PrivacyEngine:
             ranks,
             dataclasses.asdict(plan)
             | {
+                "data_size": epochs.data_size,
                 "clipping": style,
                 "precision": dataclasses.replace(setting, high_precision_layers=()),
                 "the loader's sampler": epochs.signature,

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from fsdp_dp import check, torch_compat
-from fsdp_dp.compat import missing
+from fsdp_dp import check, missing, torch_compat
 from fsdp_dp.mechanism import Mechanism, changed_mid_draw
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.precision.setting import Precision

@@ -21,6 +21,10 @@ from fsdp_dp.trees import tensors_in
 PACK = torch._pack_padded_sequence
 GROUPED_MM = torch._grouped_mm
 
+# The autograd nodes of products of all rows with all rows, and of a cross entropy's last step.
+PAIRWISE_NODES = ("MmBackward0", "CdistBackward0", "EuclideanDistBackward0")
+LIKELIHOOD_NODES = ("NllLossBackward0", "NllLoss2DBackward0")
+
 _DISPATCH_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -145,6 +149,16 @@ def losses_of_this_backward() -> list[Tensor]:
     while frame is not None and frame.f_code is not torch.autograd.backward.__code__:
         frame = frame.f_back
     return list(tensors_in(frame.f_locals.get("tensors"))) if frame else []
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """Return the tensor whose gradient this autograd node accumulates, if it does that."""
+    return getattr(node, "variable", None)
+
+
+def is_fsdps(hook: Any) -> bool:
+    """Tell whether FSDP2 has made this hook for a tensor."""
+    return getattr(hook, "__module__", "").startswith("torch.distributed.")
 
 
 def takes_a_mean(node: Any) -> bool:

@@ -1,24 +1,50 @@
 """The package as a whole."""
 
+import ast
 import importlib
 import re
 import sys
 
 import pytest
 
+from fsdp_dp.job import cli
+from fsdp_dp.job.schema import AuditSettings
 from tests.support.commands import ROOT
 
-# Each may import only from those before it.
-LAYERS = ["precision", "parallel", "privacy", "clipping", "checkpoint", "engine", "integrations"]
+PACKAGE = ROOT / "fsdp_dp"
+
+# Each may import only from those before it, and from the helpers, which are all other modules.
+LAYERS = [
+    *("precision", "parallel", "privacy", "clipping", "mechanism", "optimizer", "criterion"),
+    *("scaler", "losses", "explain", "checkpoint", "compat", "engine", "verification"),
+    *("integrations", "job"),
+]
 
 
-@pytest.mark.parametrize("number", range(len(LAYERS)), ids=LAYERS)
-def test_imports_point_one_way(number):
-    package = ROOT / "fsdp_dp"
-    files = [*package.glob(f"{LAYERS[number]}/**/*.py"), *package.glob(f"{LAYERS[number]}.py")]
-    found = {name for f in files for name in re.findall(r"from fsdp_dp\.(\w+)", f.read_text())}
-    assert found
-    assert not found & {*LAYERS[number + 1 :], "job"}
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = (f"{getattr(node, 'module', '')}.{name.name}".strip(".") for name in node.names)
+            yield from (name.split(".")[1] for name in names if name.startswith("fsdp_dp."))
+
+
+def test_imports_point_one_way():
+    files = set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}
+    edges = {
+        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), other)
+        for path in files
+        for other in imported_by(path)
+    }
+    place = {name: number for number, name in enumerate(LAYERS)}
+    assert {("engine", "mechanism"), ("optimizer", "missing")} <= edges
+    assert [(a, b) for a, b in edges if place.get(b, -1) > place.get(a, -1)] == []
+
+
+def test_the_help_gives_the_audits_defaults():
+    stated = {flag: re.findall(r"default: ([\d.]+)\b", text) for flag, text in cli._AUDIT.items()}
+    stated = {flag.replace("-", "_"): float(found[0]) for flag, found in stated.items() if found}
+    assert len(stated) == 6
+    assert stated == AuditSettings().model_dump(include=set(stated))
 
 
 @pytest.mark.parametrize(

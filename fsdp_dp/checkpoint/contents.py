@@ -85,6 +85,8 @@ def load(path: str | os.PathLike[str], run: Run) -> tuple[dict[str, Any], Progre
                 raise CheckpointError(f"{path} was saved without an optimizer; leave that out")
             read.update(optimizer.blanks(saved["optimizer"]))
         _try_schedulers(run.schedulers, saved["schedulers"], path)
+        if run.scaler is not None:
+            _try_loading(run.scaler, saved["scaler"], path)
 
     with folder.locked(Path(path), team, writing=False):
         state, account = folder.verify(Path(path), team)
@@ -120,16 +122,22 @@ def _try_schedulers(schedulers: Sequence[Any], saved: list[Any], path: object) -
             f"{path} holds the schedulers {kinds}, got {given}; pass those that were saved, in "
             "that order"
         )
-    for scheduler, (kind, entries) in zip(schedulers, saved, strict=False):
-        before = copy.deepcopy(_without_functions(scheduler))
-        try:
-            scheduler.load_state_dict(copy.deepcopy(entries))
-        except Exception as error:
-            raise CheckpointError(
-                f"this {kind} does not take the state in {path} ({error!r}); build it as before"
-            ) from error
-        finally:
-            scheduler.load_state_dict(before)
+    for scheduler, (_, entries) in zip(schedulers, saved, strict=False):
+        _try_loading(scheduler, entries, path)
+
+
+def _try_loading(thing: Any, entries: Any, path: object) -> None:
+    before = copy.deepcopy(_without_functions(thing))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the real load gives them
+            thing.load_state_dict(copy.deepcopy(entries))
+    except Exception as error:
+        raise CheckpointError(
+            f"this {type(thing).__name__} does not take the state in {path} ({error!r}); build it "
+            "as before"
+        ) from error
+    finally:
+        thing.load_state_dict(before)
 
 
 def _examine(path: object, run: Run) -> tuple[Team, ModelState, OptimizerState | None]:

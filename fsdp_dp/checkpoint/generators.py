@@ -1,4 +1,4 @@
-"""Carries torch's generators, which drive dropout and shuffling, across a resume.
+"""Carries the generators that drive dropout, shuffling and augmentation across a resume.
 
 Their state holds their seed, which may also be the noise key's, and shows how much randomness the
 data used. So it is encrypted under a key derived from the engine's. Only a run with the same seed
@@ -7,7 +7,10 @@ can open it, and only such a run could repeat the first.
 
 import os
 import pickle
+import random
+from typing import Any
 
+import numpy as np
 import torch
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
@@ -19,7 +22,8 @@ _NONCE_BYTES = 12
 
 def seal(key: Key, device: torch.device, own: list[torch.Generator]) -> bytes:
     """Return the state of the default generators and of the loader's `own`, encrypted."""
-    states = {"cpu": torch.get_rng_state(), "own": [generator.get_state() for generator in own]}
+    states: dict[str, Any] = {"cpu": torch.get_rng_state(), "own": [g.get_state() for g in own]}
+    states |= {"python": random.getstate(), "numpy": np.random.get_state()}
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device.type).get_rng_state(device)
     nonce = os.urandom(_NONCE_BYTES)
@@ -34,6 +38,9 @@ def restore(sealed: bytes, key: Key, device: torch.device, own: list[torch.Gener
     except InvalidTag:
         return
     torch.set_rng_state(states["cpu"])
+    if "python" in states:
+        random.setstate(states["python"])
+        np.random.set_state(states["numpy"])
     for generator, state in zip(own, states["own"], strict=False):
         generator.set_state(state)
     if device.type != "cpu" and device.type in states:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp.clipping import plain_loss
-from fsdp_dp.clipping.anchor import Arrival, Call, second_backward
+from fsdp_dp.clipping.anchor import second_backward
 from fsdp_dp.clipping.blocks import Blocks
+from fsdp_dp.clipping.call import Arrival, Call
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.findings import Findings
 from fsdp_dp.clipping.general import general_gradients

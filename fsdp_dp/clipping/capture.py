@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fsdp_dp import torch_compat
+from fsdp_dp.clipping.indexing import SET
 from fsdp_dp.clipping.inputs import Inputs, Sketch
 from fsdp_dp.clipping.operations import COPIES, FILLED_UNSEEN, METADATA, READS, VIEWS
 from fsdp_dp.clipping.origins import Origins, Place, Source
@@ -25,7 +26,6 @@ from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.trees import tensors_in
 
 _SEQUENCES, _PLAIN = (tuple, list), frozenset([int])
-_SET_ITEM = Tensor.__setitem__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
@@ -139,13 +139,13 @@ class Capture(TorchFunctionMode):
             else:
                 result = func(*args, **kwargs)
             if shared:
-                self._share(func, args[0] if func is _SET_ITEM else result, operands)
+                self._share(func, args[0] if func is SET else result, operands)
         if func == _GET_DATA:
             self._guard.watch_alias(args[0], result)
         if not shared or func is Tensor.tolist:  # an argument of lengths may pass for shared
             self.routes.follow(func, result, operands, args, kwargs)
         if self._from_arguments is not None and self._from_arguments.holds_any(operands):
-            for tensor in tensors_in(args[0] if func is _SET_ITEM else result):
+            for tensor in tensors_in(args[0] if func is SET else result):
                 self._from_arguments.put(tensor, True)
         return result
 
@@ -168,7 +168,7 @@ class Capture(TorchFunctionMode):
     def _run_on_traced(
         self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor], shared: bool
     ) -> Any:
-        if func is Tensor.register_hook and args[0].grad_fn and not _is_fsdps(args[-1]):
+        if func is Tensor.register_hook and args[0].grad_fn and not torch_compat.is_fsdps(args[-1]):
             self.origins.add(args[0])  # tracing it would take its gradient around the hook
         self.recomputes = self.recomputes or torch_compat.saved_tensors_are_hooked()
         sources = self.origins.joint_sources(operands) if shared else ()
@@ -224,10 +224,6 @@ class Capture(TorchFunctionMode):
             )
         with torch_compat.unwatched():
             return self.listener(use, gradient, saved)
-
-
-def _is_fsdps(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("torch.distributed.")
 
 
 def _refuse_recomputed(use: Use, *_: Any) -> bool:

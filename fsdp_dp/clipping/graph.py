@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
 
-from fsdp_dp.clipping.anchor import call_of, walk
+from fsdp_dp import torch_compat
+from fsdp_dp.clipping.call import call_of, walk
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.inlet import Inlet
 from fsdp_dp.clipping.parameters import Parameters, still_sharded
@@ -40,7 +41,7 @@ class Graph:
         self.reached = {use for node in nodes if isinstance(use := getattr(node, "use", None), Use)}
         ties = (root.node for chain in self.chains for root in chain.roots)
         for node in [*nodes, *walk(ties, set(nodes))]:
-            if (leaf := getattr(node, "variable", None)) is not None:
+            if (leaf := torch_compat.leaf_of(node)) is not None:
                 if (name := parameters.name_of(leaf)) is None:
                     self._other_leaves.append(GradientEdge(node, 0))
                 elif isinstance(leaf, DTensor):

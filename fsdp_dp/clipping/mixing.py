@@ -28,6 +28,15 @@ Run = Callable[[Tensor | None, bool], list[Tensor]]
 _UNSTEADY = {torch_compat.GROUPED_MM, *named("index_add index_add_ scatter_add scatter_add_")}
 
 
+def rounding_allowed(half: bool) -> tuple[float, float]:
+    """Return the relative changes put down to rounding: with the same kernels, and with others.
+
+    Other examples may make a model choose other kernels, and rounding may then tip a router.
+    """
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return (2e-3, 5e-2) if half else (1e-5, 1e-2 if tf32 else 1e-3)
+
+
 class _Trial(NamedTuple):
     excess: float  # the largest change over what is allowed
     allowed: float
@@ -40,11 +49,7 @@ class MixingCheck:
 
     def __init__(self, recording: Recording, run: Run, examples: int, half: bool) -> None:
         self._recording, self._run, self._examples = recording, run, examples
-        # The relative changes that are put down to rounding. Other examples may make a model
-        # choose other kernels, and rounding may then tip a router.
-        self._same_kernels = 2e-3 if half else 1e-5
-        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self._other_kernels = 5e-2 if half else 1e-2 if tf32 else 1e-3
+        self._same_kernels, self._other_kernels = rounding_allowed(half)
 
     def run(self, model: nn.Module, layout: Layout, rounds: int) -> None:
         """Raise on all shards if, on any, the output of an example that is kept moves."""

@@ -7,11 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.anchor import Arrival, call_of, walk
+from fsdp_dp.clipping.call import Arrival, call_of, walk
 from fsdp_dp.errors import UnsupportedModelError
-
-_PAIRWISE = ("MmBackward0", "CdistBackward0", "EuclideanDistBackward0")
-_LIKELIHOODS = ("NllLossBackward0", "NllLoss2DBackward0")
 
 _FIX = (
     "so one example scales the others' gradients. Take the mean of fsdp_dp.language_model_loss, of "
@@ -22,8 +19,8 @@ _FIX = (
 def refuse_pairs_of_rows() -> None:
     """Raise if the loss of the running backward meets each row of an output with all others."""
     for node in _nodes_of_the_loss():
-        operands = (operand for operand, _ in node.next_functions)
-        if node.name() in _PAIRWISE and all(any(map(call_of, walk([o]))) for o in operands):
+        from_model = (any(map(call_of, walk([operand]))) for operand, _ in node.next_functions)
+        if node.name() in torch_compat.PAIRWISE_NODES and all(from_model):
             raise UnsupportedModelError(
                 "the loss multiplies the model's outputs with each other across the batch, as "
                 "with in-batch negatives, so no example has a gradient of its own; compare "
@@ -35,7 +32,7 @@ def refuse_shared_divisors(arrivals: Sequence[Arrival]) -> None:
     """Raise if a cross entropy divides by a total to which the examples add unequally."""
     gradients = dict(arrivals)
     for node in _nodes_of_the_loss():
-        if node.name() not in _LIKELIHOODS or not torch_compat.takes_a_mean(node):
+        if node.name() not in torch_compat.LIKELIHOOD_NODES or not torch_compat.takes_a_mean(node):
             continue
         if torch_compat.has_class_weights(node):
             raise UnsupportedModelError(f"the loss divides by the batch's class weights, {_FIX}")

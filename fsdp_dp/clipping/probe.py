@@ -27,7 +27,7 @@ from fsdp_dp.clipping.use import Use
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ranks import Ranks
 
-_STEPS_PROBED = 2
+STEPS_PROBED = 2
 _NOBODY, _SEVERAL = -1, -2
 _LOUDER = 64
 
@@ -63,7 +63,7 @@ class Schedule:
         self._steps_checked: set[int] = set()
 
     def covers(self, step: int) -> bool:
-        return len(self._steps_checked) < _STEPS_PROBED or step in self._steps_checked
+        return len(self._steps_checked) < STEPS_PROBED or step in self._steps_checked
 
     def due(self, step: int) -> bool:
         """Tell whether `step` is covered, and not checked yet."""

@@ -16,6 +16,7 @@ from fsdp_dp import torch_compat
 from fsdp_dp.clipping.axes import Turn
 from fsdp_dp.clipping.inputs import with_examples
 from fsdp_dp.clipping.operations import named
+from fsdp_dp.precision.dtypes import autocast_dtype
 from fsdp_dp.trees import tensors_in
 
 _DROPOUTS = {
@@ -66,8 +67,7 @@ class Recording:
         self._device, self._generators = device, generators
         self._versions = [torch_compat.version(tensor) for tensor in tensors_in(arguments)]
         self._random = self.ended_at = RandomState(device, generators)
-        enabled = torch.is_autocast_enabled(device.type)
-        self.autocast = torch.get_autocast_dtype(device.type) if enabled else None
+        self.autocast = autocast_dtype(device)
 
     @property
     def intact(self) -> bool:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp.clipping import compiled
-from fsdp_dp.clipping.anchor import Anchors, Call
+from fsdp_dp.clipping.anchor import Anchors
 from fsdp_dp.clipping.axes import Axes
 from fsdp_dp.clipping.backward import Backward
 from fsdp_dp.clipping.blocks import Blocks
+from fsdp_dp.clipping.call import Call
 from fsdp_dp.clipping.capture import Capture
 from fsdp_dp.clipping.inputs import Inputs
 from fsdp_dp.clipping.origins import Origins

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fsdp_dp.compat.missing import lacks
+from fsdp_dp.missing import lacks
 from fsdp_dp.privacy.account import Account
 
 

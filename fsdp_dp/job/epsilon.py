@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fsdp_dp import check
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.text import read_small
 from fsdp_dp.privacy import accounting, record
 from fsdp_dp.privacy.history import Gaussian
@@ -57,7 +58,7 @@ def calculate(given: argparse.Namespace) -> None:
             exact = accounting.calibrate(
                 target, delta, accountant, lambda sigma: {Gaussian(sigma, rate): steps}
             )
-            sigma = _rounded_up(exact)
+            sigma = rounded_up(exact, 5)
         history = {Gaussian(check.non_negative("--noise-multiplier", sigma), rate): steps}
     except ValueError as error:
         raise JobError(str(error)) from None
@@ -81,18 +82,10 @@ def _checked_delta(delta: float | None) -> float:
     return delta
 
 
-def _rounded_up(value: float) -> float:
-    """Return `value` with five digits. Rounded down, a noise multiplier or ε would be untrue."""
-    if not 0 < value < math.inf:
-        return value
-    unit = 10.0 ** (math.floor(math.log10(value)) - 4)
-    return math.ceil(value / unit) * unit
-
-
 def _show(
     found: accounting.Epsilon, delta: float, accountant: str, approximate: bool = False
 ) -> None:
     sign = "is approximately" if approximate or accountant == "gdp" else "="
-    print(f"epsilon {sign} {_rounded_up(found.value):g} at delta = {delta:g} ({accountant})")
+    print(f"epsilon {sign} {rounded_up(found.value, 5):g} at delta = {delta:g} ({accountant})")
     if found.remark:
         print(found.remark)

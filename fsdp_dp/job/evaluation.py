@@ -1,7 +1,6 @@
 """Passes over the records without training. Each record is on exactly one rank."""
 
 from collections import Counter
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,13 +9,8 @@ import torch.nn.functional as F
 from fsdp_dp.job.data.store import Store
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.model.build import Model
+from fsdp_dp.job.rank import gathered
 from fsdp_dp.job.tasks.task import IGNORED, Task
-
-
-def gathered(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def survey(task: Task, records: Store, side: str) -> Counter[str]:

@@ -61,7 +61,10 @@ class OutputDir:
             raise JobError(
                 f"{self.path} already holds a run; choose another output_dir, or remove it"
             )
-        for name in () if self._job_file.exists() else ("model", "config.yaml", "training.png"):
+        outputs = ["model", "config.yaml", "training.png"]
+        if self.metrics.exists() and self.metrics.stat().st_size:  # `claim` leaves an empty one
+            outputs.append(self.metrics.name)
+        for name in () if self._job_file.exists() else outputs:
             if (self.path / name).exists():
                 raise JobError(
                     f"the job would replace {self.path / name}; choose another output_dir"

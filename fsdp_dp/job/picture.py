@@ -7,6 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fsdp_dp.job.figures import rounded_up
+
 
 def draw(metrics: Path, record: dict[str, Any], path: Path) -> None:
     series: dict[str, dict[int, float]] = {"train_loss": {}, "eval_loss": {}, "epsilon": {0: 0.0}}
@@ -29,7 +31,7 @@ def draw(metrics: Path, record: dict[str, Any], path: Path) -> None:
         axes.grid(visible=True, alpha=0.3)
     above.set(title="Loss (no noise: not private)", ylabel="cross entropy")
     above.legend()
-    title = f"Privacy spent: ε = {record['epsilon']:.3g} at δ = {record['delta']:g}"
+    title = f"Privacy spent: ε = {rounded_up(record['epsilon']):g} at δ = {record['delta']:g}"
     below.set(title=title, xlabel="step", ylabel="ε", ylim=(0, None))
     below.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.savefig(path, dpi=110)

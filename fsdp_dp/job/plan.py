@@ -8,6 +8,7 @@ from torch import nn
 
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.launcher import rank_count
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.schema import Config
@@ -49,9 +50,9 @@ def _print_privacy(config: Config, units: int) -> None:
         sigma = accounting.calibrate(target, *asked, lambda sigma: {Gaussian(sigma, rate): steps})
     found = accounting.epsilon({Gaussian(sigma, rate): steps}, *asked)
     print(f"steps: {steps} ({steps * rate:.3g} epochs), at sample rate {rate:.6g}")
-    print(f"noise multiplier (sigma): {sigma:.4f}")
+    print(f"noise multiplier (sigma): {rounded_up(sigma, 5):g}")
     unit = "user" if config.data.user_column else "record"
-    print(f"epsilon: {found.value:.3f} at delta = {privacy.delta:g}, per {unit}")
+    print(f"epsilon: {rounded_up(found.value):g} at delta = {privacy.delta:g}, per {unit}")
     if found.remark:
         print(found.remark)
     if privacy.max_epsilon is not None and found.value > privacy.max_epsilon:

@@ -19,10 +19,17 @@ import torch.distributed as dist
 from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, Stopped, sentence
 
 
+def gathered(value: Any) -> list[Any]:
+    """Return every rank's `value`."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def run_on_rank(work: Callable[[torch.device], None]) -> NoReturn:
     """Join the other ranks, do `work` on this rank's device, and end the process."""
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-    # The report says the first. The second is about writes in place to logits, and there are none.
+    # An audit's model is not released, and no job writes to its logits in place.
     warnings.filterwarnings("ignore", "This ε holds only while the seed")
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft mends it itself

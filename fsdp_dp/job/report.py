@@ -8,13 +8,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fsdp_dp.clipping.probe import STEPS_PROBED
+from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.output import OutputDir
 
 FORMAT_VERSION = 1  # of each line of metrics.jsonl
 
 _LINES, _SECONDS = 20, 60  # ε is computed so often in a run, or after so long
 _EPSILON_SHARE = 0.05  # of the run's time, at most
-_CHECKED_STEPS = 2  # the engine checks the model in these, so they say little about the speed
 
 
 class Report:
@@ -76,10 +77,11 @@ class Report:
         taken = now - self._began
         left = tqdm.format_interval(taken / (step - self._timed_from) * (self._steps - step))
         shown = (
-            f"loss {'none' if loss is None else f'{loss:.3f}'}  epsilon {self._spent:.3f}  "
+            f"loss {'none' if loss is None else f'{loss:.3f}'}  "
+            f"epsilon {rounded_up(self._spent):g}  "
             f"{self._records / taken:.1f} records/s  {left} left"
         )
-        if step == self._first + _CHECKED_STEPS:
+        if step == self._first + STEPS_PROBED:  # whose checks say little about the speed
             self._began, self._timed_from, self._records = now, step, 0
         if sys.stderr.isatty():
             if self._bar is None:

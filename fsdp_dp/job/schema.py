@@ -212,7 +212,7 @@ class PrecisionConfig(_Section):
     @model_validator(mode="after")
     def _check_setting(self) -> Self:
         if self.checked().dtype == "float16" and not self.checked().mixed:
-            raise ValueError("AdamW cannot run on fp16 weights; use fp16, or bf16-true")
+            raise ValueError("the job cannot train fp16 weights; use fp16, or bf16-true")
         if self.checked().reduce_dtype != "float32" and not self.accept_approximate_epsilon:
             raise ValueError(
                 f"with reduce_dtype {self.reduce_dtype}, ε is no true bound; reduce in fp32, or "

@@ -16,13 +16,14 @@ from torch.utils.data import DataLoader
 from fsdp_dp import BudgetExhaustedError, PrivacyEngine
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError, Stopped
-from fsdp_dp.job.evaluation import evaluate, gathered, survey
+from fsdp_dp.job.evaluation import evaluate, survey
+from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.model.card import model_card
 from fsdp_dp.job.model.export import export
 from fsdp_dp.job.model.placement import place
 from fsdp_dp.job.output import OutputDir, choose_folder
-from fsdp_dp.job.rank import StopRequest
+from fsdp_dp.job.rank import StopRequest, gathered
 from fsdp_dp.job.report import Report
 from fsdp_dp.job.schema import Config, TrainConfig
 from fsdp_dp.job.tasks import load_task
@@ -192,7 +193,7 @@ class _Job:
         output.finish(record, model_card(self.config, record, self.model.settings))
         sign = "is approximately" if record["epsilon_is_approximate"] else "="
         epsilon, delta, unit = record["epsilon"], record["delta"], record["unit"]
-        say(f"epsilon {sign} {epsilon:.3f} at delta = {delta:g}, per {unit}")
+        say(f"epsilon {sign} {rounded_up(epsilon):g} at delta = {delta:g}, per {unit}")
         for note in record["notes"]:
             say(note)
         covered = "The guarantee covers model/ and privacy.json; release nothing else from there."

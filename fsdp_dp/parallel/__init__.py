@@ -1,1 +1,1 @@
-"""Sharding, replication and gradient reduction: the only code that knows the strategy."""
+"""Sharding, replication and gradient reduction: the only code that shards or reduces."""

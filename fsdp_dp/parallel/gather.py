@@ -1,4 +1,4 @@
-"""Puts a sharded tensor together again."""
+"""How FSDP2 cuts a tensor, and how to put it together again."""
 
 import math
 
@@ -8,6 +8,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 # How FSDP2 and HSDP place a parameter.
 BY_ROWS = ((Shard(0),), (Replicate(), Shard(0)))
+
+
+def rows_per_shard(rows: int, shards: int) -> int:
+    """Return how many rows a shard has, but for the last ones, which may have fewer or none."""
+    return math.ceil(rows / shards)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -20,12 +25,12 @@ def whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     mesh = tensor.device_mesh
-    if tensor.placements not in BY_ROWS:  # the state of an optimizer such as Adafactor
+    if tensor.placements not in BY_ROWS:
         moved = tensor.to(mesh.device_type)
         assert isinstance(moved, DTensor)
         return moved.full_tensor()
     group, local = mesh.get_group(mesh.ndim - 1), tensor.to_local().to(mesh.device_type)
-    rows = math.ceil(len(tensor) / group.size())
+    rows = rows_per_shard(len(tensor), group.size())
     parts = local.new_zeros(group.size(), rows, *tensor.shape[1:])
     parts[group.rank(), : len(local)] = local
     dist.all_gather(list(parts), parts[group.rank()].clone(), group)

@@ -14,7 +14,7 @@ from fsdp_dp import torch_compat
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ddp import replicas_of
 from fsdp_dp.parallel.fsdp import fsdp_units
-from fsdp_dp.parallel.gather import BY_ROWS
+from fsdp_dp.parallel.gather import BY_ROWS, rows_per_shard
 from fsdp_dp.parallel.ranks import Axis, Ranks, communication_device
 from fsdp_dp.precision.dtypes import narrowed
 
@@ -124,6 +124,6 @@ def _slice_of(name: str, parameter: nn.Parameter, unit: nn.Module | None, shards
             f"{name} is placed as {parameter.placements}; only FSDP2's sharding along the first "
             "dimension is supported, so drop tensor parallelism and shard_placement_fn"
         )
-    padded = math.ceil(parameter.shape[0] / shards.size) * math.prod(parameter.shape[1:])
+    padded = rows_per_shard(len(parameter), shards.size) * math.prod(parameter.shape[1:])
     start = min(shards.index * padded, parameter.numel())
     return Slice(name, parameter, unit, start, min(padded, parameter.numel() - start), padded)

@@ -75,5 +75,5 @@ class EngineKey:
         return self._key
 
     def for_generators(self) -> Key | None:
-        """Return the key that seals torch's generators in a seeded run's checkpoint."""
+        """Return the key that seals the generators' state in a seeded run's checkpoint."""
         return None if self.secure or self._key is None else self._key.derive("generators")

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What the sampler, the clipping, the noise and the accountant all read.
+    """The values that the ledger charges, and by which a step is noised and divided.
 
-    A schedule replaces it, between two steps, by one with another noise multiplier or bound.
+    The rate is that of the `Epochs` from which the sampler draws. The clipping and the noise share
+    the style's bound, so ε does not depend on it. A schedule replaces the plan, between two steps,
+    by one with another noise multiplier or bound.
     """
 
     noise_multiplier: float
     max_grad_norm: float  # over all parameters; adaptive clipping starts from it
     sample_rate: float | None  # None where the loader keeps its own batches
     batch_size: float  # expected, over all ranks
-    data_size: int
     loss_reduction: str
     adaptive: bool = False
     unclipped_num_std: float | None = None

@@ -98,6 +98,15 @@ def test_a_scheduler_that_rejects_its_state_changes_nothing(tmp_path):
     assert_same(second.outcome(), Run().outcome())
 
 
+def test_a_scaler_that_rejects_its_state_changes_nothing(tmp_path):
+    first, second = Run().train_to(1), Run()
+    first.engine.save_checkpoint(tmp_path, **first.parts() | {"scaler": None})
+    parts = second.parts() | {"scaler": torch.amp.GradScaler("cpu")}
+    with pytest.raises(CheckpointError, match="GradScaler does not take the state"):
+        second.engine.load_checkpoint(tmp_path, **parts)
+    assert_same(second.outcome(), Run().outcome())
+
+
 def save_side_by_side(path):
     run = Run()  # of one process, on every rank
     for _ in range(8):

@@ -2,9 +2,11 @@
 
 import itertools
 import pickle
+import random
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -232,6 +234,13 @@ def test_entries_of_ones_own_and_a_missing_scaler(tmp_path):
     with pytest.warns(UserWarning, match="holds no loss scale"):
         found = other.engine.load_checkpoint(tmp_path, **other.parts())
     assert found == {"step": 5, "epoch": 1, "best": 1}
+
+
+def test_a_seeded_resume_repeats_pythons_and_numpys_draws(tmp_path):
+    Run().train_to(1).save(tmp_path)
+    expected = random.random(), np.random.rand()
+    Run().load(tmp_path)
+    assert (random.random(), np.random.rand()) == expected
 
 
 def test_the_settings_loss_scale_is_carried(tmp_path):

@@ -51,7 +51,7 @@ def test_shipped_configs_load_by_name_and_by_path(name):
         ("privacy.target_epsilon=1 privacy.noise_multiplier=1", "exactly one of"),
         ("parallel.strategy=zero", "'fsdp', 'ddp' or 'hsdp'"),
         ("model.heads=5", "multiple of heads"),
-        ("precision=fp16-true", "AdamW cannot run on fp16"),
+        ("precision=fp16-true", "cannot train fp16 weights"),
         ("precision=fp8", "one of fp32, .*bf16"),
         ("precision=fp16 precision.loss_scaling_factor=auto", "or 'dynamic'"),
         ("precision.max_gradient_norm=1 precision.max_gradient_value=1", "exclude each other"),

@@ -28,7 +28,7 @@ def test_the_quickstart_learns_and_reports_its_epsilon(tmp_path):
     assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5) - 0.01, abs=0.011)
     assert 2.97 <= privacy["epsilon"] <= 3
     assert "step 15/15" in output
-    assert f"epsilon = {privacy['epsilon']:.3f}" in output
+    assert 0 <= float(re.findall(r"epsilon = (\S+)", output)[-1]) - privacy["epsilon"] < 0.001
     shape = json.loads((folder / "model/config.json").read_text())
     model = ByteTransformer(**{k: shape[k] for k in ("width", "layers", "heads", "max_length")})
     model.load_state_dict(load_file(folder / "model/model.safetensors"))
@@ -77,11 +77,14 @@ def test_an_error_on_the_ranks_shows_once(tmp_path):
 
 def test_mistakes_get_one_sentence_and_a_finished_run_is_kept(tmp_path, capsys):
     (tmp_path / "privacy.json").write_text("kept")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "metrics.jsonl").write_text("kept")
     for arguments, message in [
         (["distilgpt2"], "data.path is missing"),
         (["quickstart", f"data.path={tmp_path / 'none.txt'}"], "No such file"),
         (["train.batch_size=9999"], "training records, fewer than train.batch_size"),
         ([f"output_dir={tmp_path}"], "already holds a run"),
+        ([f"output_dir={tmp_path / 'own'}"], "would replace"),
     ]:
         assert main(["train", *arguments]) == 2
         (line,) = capsys.readouterr().err.splitlines()

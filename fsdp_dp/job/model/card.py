@@ -5,8 +5,7 @@ import math
 import os
 from typing import Any
 
-import numpy as np
-
+from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.model.build import KINDS
 from fsdp_dp.job.schema import Config
 
@@ -26,7 +25,7 @@ def model_card(config: Config, record: dict[str, Any], settings: Any) -> str:
     if private:
         statement = (
             f"This model was trained with DP-SGD. It is (ε, δ)-differentially private with "
-            f"**ε {sign} {np.ceil(record['epsilon'] * 1000) / 1000:g}, δ = {record['delta']:g}**: "
+            f"**ε {sign} {rounded_up(record['epsilon']):g}, δ = {record['delta']:g}**: "
             f"adding or removing {unit} in its training data changes the chance of any outcome by "
             "at most a factor exp(ε), plus δ. The size of the training data is taken to be public. "
             "The guarantee does not cover what a pretrained model had learnt before, or other runs "

@@ -17,6 +17,8 @@ from torch.distributed.tensor import DTensor
 from fsdp_dp import DPDDP, FSDP2Wrapper
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import Config
+from fsdp_dp.parallel.gather import rows_per_shard
+from fsdp_dp.precision.models import store_in
 
 
 def place(module: nn.Module, config: Config, device: torch.device) -> None:
@@ -33,7 +35,7 @@ def place(module: nn.Module, config: Config, device: torch.device) -> None:
 
     try:
         if parallel.strategy == "ddp":
-            _widen(module)
+            store_in(torch.float32, module, ())
             DPDDP(module.to(device), precision=precision)
         elif config.model.pretrained:
             _load_slices(module, shard, device, torch.device("cpu") if offload else device)
@@ -41,12 +43,6 @@ def place(module: nn.Module, config: Config, device: torch.device) -> None:
             shard()
     except ValueError as error:
         raise JobError(str(error)) from None
-
-
-def _widen(module: nn.Module) -> None:
-    for parameter in module.parameters():
-        if parameter.dtype in (torch.float16, torch.bfloat16):
-            parameter.data = parameter.data.float()
 
 
 @torch.no_grad()
@@ -67,7 +63,7 @@ def _load_slices(
     for name, parameter in module.named_parameters():
         assert isinstance(parameter, DTensor)
         source, local, mesh = sources.pop(name), parameter.to_local(), parameter.device_mesh
-        first = -(-len(source) // mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
+        first = rows_per_shard(len(source), mesh.size(-1)) * mesh.get_local_rank(mesh.ndim - 1)
         local.copy_(source[first : first + len(local)])
         if starts[source.data_ptr()] == 1:
             _give_back_pages(source)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fsdp_dp.clipping.mixing import rounding_allowed
+
 Run = Callable[[dict[str, Tensor]], Tensor]
 
 
@@ -19,7 +21,7 @@ class Finding(NamedTuple):
 
 def examine(run: Run, bare: dict[str, Tensor], padded: dict[str, Tensor], half: bool) -> Finding:
     """Compare the logits for one row: bare, padded, and with other tokens as its padding."""
-    same_kernels, other_kernels = (2e-3, 5e-2) if half else (1e-5, 1e-3)
+    same_kernels, other_kernels = rounding_allowed(half)
     changed = {name: tensor.clone() for name, tensor in padded.items()}
     for name in changed.keys() - {"attention_mask"}:
         changed[name][:, bare[name].shape[1] :] = bare[name][0, 1 % bare[name].shape[1]]
