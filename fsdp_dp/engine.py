@@ -30,7 +30,7 @@ from fsdp_dp.compat.module import Hooks, dressed
 from fsdp_dp.compat.validator import ModuleValidator
 from fsdp_dp.criterion import PrivateCriterion, criterion_to_return
 from fsdp_dp.explain import describe
-from fsdp_dp.mechanism import Mechanism
+from fsdp_dp.mechanism import Mechanism, require_earlier_steps
 from fsdp_dp.optimizer import (
     PrivateOptimizer,
     adopt_account,
@@ -48,6 +48,7 @@ from fsdp_dp.privacy.keys import EngineKey
 from fsdp_dp.privacy.ledger import Ledger
 from fsdp_dp.privacy.loader import PrivateLoader
 from fsdp_dp.privacy.plan import Plan
+from fsdp_dp.privacy.reseed import reseed_generators
 from fsdp_dp.privacy.sampling import FixedSampler, PoissonSampler
 
 
@@ -57,8 +58,9 @@ class PrivacyEngine:
     Args:
         accountant: "prv" for a tight numerical bound, "rdp" for the looser Rényi bound, or "gdp"
             for an approximation that is no bound.
-        secure_mode: Take the key for noise and sampling from the operating system. Use this for
-            any model that is to be released.
+        secure_mode: Take the key for noise and sampling from the operating system, and have
+            `make_private` seed the default generators of torch, NumPy and Python from it. Use this
+            for any model that is to be released.
         seed: Derive the key from this number, for experiments. With neither this nor
             `secure_mode`, it is drawn from rank 0's default torch generator.
         max_epsilon: A hard budget. In place of the step that would take ε at `delta` past it,
@@ -182,6 +184,7 @@ class PrivacyEngine:
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
         adopt_account(optimizer.param_groups, self._account)
+        require_earlier_steps(module, self._account)
         setting = setting_for(module, precision, layout.sharded)
         refuse_unusable(optimizer, layout, setting)
         adaptive = {
@@ -237,6 +240,8 @@ class PrivacyEngine:
         mechanism = Mechanism(module, layout, plan, style, setting, ledger, key.derive("noise"))
         mechanism.tape.plain_loss, mechanism.tape.axes = criterion is None, axes
         stock_ddp.set_reducing(wrapper, False)
+        if self._key.secure:
+            reseed_generators(key.derive(f"generators after {account.steps} steps"), ranks)
         if (progress := self._loaded.pop(module, None)) is not None:
             progress.resume(mechanism, self._key.for_generators())
         self._latest = (weakref.ref(mechanism), clipping)

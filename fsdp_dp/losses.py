@@ -35,7 +35,8 @@ def language_model_loss(
 ) -> Tensor:
     """Return each example's mean cross entropy of the next token.
 
-    `labels` is (examples, length) and not shifted, as Hugging Face's causal models take it.
+    `labels` is (examples, length) and not shifted, as Hugging Face's causal models take it. Pad on
+    the right or to a fixed length, or else the longest example changes the others' losses.
     """
     following = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     return classification_loss(

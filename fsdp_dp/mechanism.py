@@ -18,6 +18,7 @@ from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.wire import Wire
 from fsdp_dp.precision.loss_scale import LossScale
 from fsdp_dp.precision.setting import Precision
+from fsdp_dp.privacy.account import Account
 from fsdp_dp.privacy.dropped import Dropped
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.ledger import Ledger, Tally, different_draws
@@ -189,6 +190,16 @@ class Mechanism:
 
 def mechanism_of(model: nn.Module) -> Mechanism | None:
     return _BY_MODEL[model]() if model in _BY_MODEL else None
+
+
+def require_earlier_steps(model: nn.Module, account: Account) -> None:
+    """Raise if another engine has trained `model` by steps that `account` does not count."""
+    if (earlier := mechanism_of(model)) is not None and not account.covers(earlier.ledger.account):
+        raise ValueError(
+            f"another engine has trained this model for {earlier.ledger.account.steps} steps, "
+            "which this one's ε would leave out; use that engine, or if its data were other, "
+            "call the model's to_standard_module() first"
+        )
 
 
 def changed_mid_draw(what: str) -> RuntimeError:

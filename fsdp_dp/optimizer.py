@@ -167,10 +167,10 @@ def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:
 
 def refuse_unusable(optimizer: Optimizer, layout: Layout, precision: Precision) -> None:
     """Raise if `optimizer` evaluates the loss itself, as LBFGS does, or cannot step shards."""
-    whole_only = (torch.optim.Adafactor, torch.optim.Rprop, torch.optim.SparseAdam)
-    if isinstance(optimizer, whole_only) and any(s.unit is not None for s in layout.slices):
+    kinds = {kind.__name__ for kind in type(optimizer).__mro__}  # transformers has an Adafactor too
+    if kinds & {"Adafactor", "Rprop", "SparseAdam"} and layout.sharded:
         raise ValueError(
-            f"torch's {type(optimizer).__name__} cannot step sharded parameters; "
+            f"{type(optimizer).__name__} cannot step sharded parameters; "
             "use DPDDP, or another optimizer"
         )
     stored = precision.dtype == "float16" and not precision.mixed

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,20 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise ImportError(f"this needs {error.name}; {how_to_install(extra)}") from error
 
 
-def distribute(model: nn.Module, device: torch.device, shard: bool, precision: Any) -> None:
+def require_all_ranks(counted: int, by: str, fix: str) -> None:
+    """Raise if a library sees fewer processes than run, as on CPUs unless it is told of them."""
+    running = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
+    if counted < int(running):
+        raise ValueError(f"{by} counts {counted} of the {running} processes; on CPUs, set {fix}")
+
+
+def distribute(
+    model: nn.Module,
+    device: torch.device,
+    shard: bool,
+    precision: Any,
+    optimizer: Optimizer | None = None,
+) -> None:
     """Wrap `model` for all ranks, in place, unless it already is, with this `precision`."""
     own = setting_of(model)
     if is_wrapped(model) or (own is not None and not dist.is_initialized()):
@@ -58,7 +72,10 @@ def distribute(model: nn.Module, device: torch.device, shard: bool, precision: A
         set_up_whole(model.to(device), Precision.read(precision))
     elif shard:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
         FSDP2Wrapper(model, mesh=mesh, precision=precision)
+        if optimizer is not None:
+            _follow_parameters(optimizer, names, model)
     else:
         DPDDP(model.to(device), precision=precision)
 
@@ -133,3 +150,18 @@ def warn_of_batch_clipping(what: str) -> None:
         "gradients. To clip the noised gradient, set max_gradient_norm in the precision setting.",
         stacklevel=3,
     )
+
+
+def _follow_parameters(optimizer: Optimizer, names: dict[int, str], module: nn.Module) -> None:
+    """Give the optimizer the parameters with which sharding has replaced its own."""
+    now = dict(module.named_parameters())
+    for group in optimizer.param_groups:
+        for place, old in enumerate(group["params"]):
+            if (new := now.get(names.get(id(old), ""), old)) is old:
+                continue
+            if optimizer.state.get(old):
+                raise ValueError(
+                    "the optimizer has state for whole parameters; pass a new one, and resume "
+                    "from a checkpoint afterwards"
+                )
+            group["params"][place] = new

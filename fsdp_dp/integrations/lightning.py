@@ -1,5 +1,6 @@
 """DPStrategy: private training under Lightning's Trainer."""
 
+import math
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, cast
 
@@ -21,6 +22,12 @@ from fsdp_dp.privacy.loader import PrivateLoader
 
 with common.needs_extra("lightning"):
     from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import (
+        BatchSizeFinder,
+        LearningRateFinder,
+        StochasticWeightAveraging,
+        WeightAveraging,
+    )
     from lightning.pytorch.plugins import Precision
     from lightning.pytorch.strategies import DDPStrategy
 
@@ -79,6 +86,8 @@ class DPStrategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         assert self.lightning_module is not None
+        if trainer.state.fn == "fit":
+            self._refuse_settings(trainer)
         self.accelerator.setup(trainer)
         self._take_over_precision()
         root = self.precision_plugin.convert_module(self.lightning_module)
@@ -148,12 +157,13 @@ class DPStrategy(DDPStrategy):
         optimizer.original_optimizer.load_state_dict(state)
         orders = [np.array(o) if isinstance(o, list) else o for o in entry["progress"]["orders"]]
         saved = entry["progress"] | {"orders": orders}
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        if not 0 < _rewind_to_the_draws_start(trainer) < trainer.num_training_batches:
+            saved["epoch"] = None  # Lightning has ended it, perhaps before the loader's end
         steps = sum(account["steps_by_engine"].values())
         place = progress.Progress(saved, steps, Team(mechanism.layout.ranks))
         place.resume(mechanism, None)
-        assert self.lightning_module is not None
-        trainer = self.lightning_module.trainer
-        _rewind_to_the_draws_start(trainer)
         if self._target is None:
             place.warn_of_other_noise(mechanism)
         else:
@@ -166,6 +176,14 @@ class DPStrategy(DDPStrategy):
         (optimizer,) = self.optimizers
         assert isinstance(optimizer, PrivateOptimizer)
         return optimizer
+
+    def _refuse_settings(self, trainer: Trainer) -> None:
+        for callback in trainer.callbacks:
+            name = type(callback).__name__
+            if isinstance(callback, LearningRateFinder | BatchSizeFinder):
+                raise ValueError(f"{name} would steer by losses with no noise; tune on public data")
+            if self._shard and isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+                raise ValueError(f"{name} cannot average sharded weights; drop shard=True")
 
     def _take_over_precision(self) -> None:
         """Have the model's setting cast and scale: Lightning's scaler skips steps by the data."""
@@ -185,9 +203,16 @@ class DPStrategy(DDPStrategy):
         trainer.fit_loop.setup_data()
         if len(self.optimizers) != 1 or self._batches is None:
             raise ValueError("DPStrategy needs one optimizer and one training loader")
+        if trainer.num_training_batches % self._batches.parts and not trainer.fast_dev_run:
+            raise ValueError(
+                f"an epoch of {trainer.num_training_batches} batches would end within a step; make "
+                "limit_train_batches a multiple of accumulate_grad_batches"
+            )
         arguments = dict(self._arguments)
         if "target_epsilon" in arguments and not {"steps", "epochs"} & arguments.keys():
             arguments["steps"] = trainer.estimated_stepping_batches
+            if not 0 <= arguments["steps"] < math.inf:
+                raise ValueError("target_epsilon needs an end; set max_epochs or max_steps")
         _, optimizer, loader = common.make_private(
             self.engine,
             module=network,
@@ -227,14 +252,18 @@ class _Batches:
         yield from self.private
 
 
-def _rewind_to_the_draws_start(trainer: Trainer) -> None:
-    """Forget the batches of a step that was under way, as the loader gives its draw again."""
+def _rewind_to_the_draws_start(trainer: Trainer) -> int:
+    """Forget the batches of a step that was under way, as the loader gives its draw again.
+
+    Return the number of batches that are done in this epoch.
+    """
     counts = trainer.fit_loop.epoch_loop.batch_progress
     if surplus := counts.current.processed % trainer.accumulate_grad_batches:
         for count in (counts.current, counts.total):
             count.ready = count.started = count.completed = count.processed - surplus
             count.processed -= surplus
         counts.is_last_batch = False
+    return counts.current.processed
 
 
 def _network_in(module: nn.Module) -> nn.Module:

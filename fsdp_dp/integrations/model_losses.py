@@ -23,12 +23,22 @@ def is_encoder_decoder(model: Any) -> bool:
     return getattr(getattr(base_of(model), "config", None), "is_encoder_decoder", False)
 
 
+def needs_labels(model: Any) -> bool:
+    """Tell whether the forward may use them for more than a loss, as a decoder does."""
+    return is_encoder_decoder(model) or not hasattr(base_of(model), "can_generate")
+
+
 def example_losses(
-    model: Any, outputs: Any, labels: Mapping[str, Tensor], smoothing: float
+    model: Any,
+    outputs: Any,
+    labels: Mapping[str, Tensor],
+    smoothing: float,
+    attention_mask: Tensor | None = None,
 ) -> Tensor:
     if labels.keys() == {"start_positions", "end_positions"}:
         ends = (
-            _span_loss(outputs[f"{e}_logits"], labels[f"{e}_positions"]) for e in ("start", "end")
+            _span_loss(outputs[f"{end}_logits"], labels[f"{end}_positions"], attention_mask)
+            for end in ("start", "end")
         )
         return torch.stack(list(ends)).mean(0)
     if len(labels) != 1 or not isinstance(outputs, Mapping) or "logits" not in outputs:
@@ -63,6 +73,10 @@ def require_the_models_loss(model: Any, outputs: Any, labels: Mapping[str, Tenso
         )
 
 
-def _span_loss(logits: Tensor, positions: Tensor) -> Tensor:
-    beyond = logits.shape[1]
-    return classification_loss(logits, positions.flatten().clamp(0, beyond), ignore_index=beyond)
+def _span_loss(logits: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+    """Unlike the models' own, it gives the padding no share of the probability."""
+    real = torch.ones_like(logits, dtype=torch.bool) if mask is None else mask.bool()
+    positions = positions.flatten().clamp(0, logits.shape[1])
+    inside = F.pad(real, (0, 1)).gather(1, positions[:, None])[:, 0]
+    logits = widen(logits).masked_fill(~real, torch.finfo(torch.float32).min)
+    return classification_loss(logits, positions.where(inside, -100))

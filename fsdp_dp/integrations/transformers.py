@@ -4,11 +4,12 @@ To the Trainer, one draw is one batch: `training_step` runs all its micro-batche
 schedule and the callbacks count draws, whose number does not depend on the data.
 """
 
+import contextlib
 import copy
+import inspect
 import json
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fsdp_dp import check
 from fsdp_dp.clipping.replay import RandomState
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import CheckpointError, UnsupportedModelError
 from fsdp_dp.integrations import common, model_losses
+from fsdp_dp.integrations.padding import PaddingCheck
+from fsdp_dp.integrations.trainer_arguments import PrivacyArguments, check_training_arguments
 from fsdp_dp.parallel.fsdp import fsdp_units
+from fsdp_dp.precision.dtypes import HALF
+from fsdp_dp.precision.models import half_dtype, setting_of
+from fsdp_dp.privacy import record
 from fsdp_dp.privacy.loader import PrivateLoader
 
 with common.needs_extra("hf"):
@@ -33,44 +38,14 @@ if not hasattr(Trainer, "_prepare_for_training"):
 
 __all__ = ["DPTrainer", "PrivacyArguments"]
 
-# Why each argument must keep its default.
-_REFUSED = {
-    "deepspeed_plugin": "it combines gradients before they are clipped; use fsdp=True",
-    "parallelism_config": "only data parallelism is supported; use fsdp=True",
-    "auto_find_batch_size": "the batch size is part of the guarantee",
-    "neftune_noise_alpha": "its scale depends on the other examples' lengths",
-    "ignore_data_skip": "a resumed run always goes on with the next draw",
-}
-
-
-def _option(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
-
-
-@dataclass(kw_only=True)
-class PrivacyArguments:
-    """The privacy settings of a `DPTrainer`. `HfArgumentParser` reads them too."""
-
-    target_epsilon: float | None = _option(None, "The whole run's ε, and a hard limit.")
-    noise_multiplier: float | None = _option(None, "The noise, in place of target_epsilon.")
-    target_delta: float = _option(1e-5, "The δ at which ε is stated.")
-    per_example_max_grad_norm: float = _option(1.0, "The bound on each example's gradient.")
-    clipping: str = _option("flat", "flat, per_layer, automatic or adaptive.")
-    accountant: str = _option("prv", "prv, rdp or gdp.")
-    noise_seed: int | None = _option(None, "For experiments: derive the key from this number.")
-
-    def __post_init__(self) -> None:
-        if (self.target_epsilon is None) == (self.noise_multiplier is None):
-            raise ValueError("give either target_epsilon or noise_multiplier")
-        check.probability("target_delta", self.target_delta)
-
 
 class DPTrainer(Trainer):
     """Takes the Trainer's arguments, `privacy`, and a `precision` setting in place of `bf16`.
 
     Batches are Poisson draws of the usual total batch size, and no device gets more than
     `per_device_train_batch_size` examples at once. `fsdp=True` shards the model with
-    `FSDP2Wrapper`. `compute_loss` and `compute_loss_func` return one loss per example.
+    `FSDP2Wrapper`. `compute_loss` and `compute_loss_func` return one loss per example. With an
+    `engine`, its accountant, key and limit hold, and its ε includes its earlier runs.
     """
 
     is_fsdp_enabled: bool
@@ -82,18 +57,24 @@ class DPTrainer(Trainer):
         *others: Any,
         privacy: PrivacyArguments,
         precision: Any = None,
+        engine: PrivacyEngine | None = None,
         **options: Any,
     ) -> None:
         if model is None:
             raise ValueError("DPTrainer needs model=, as each new model would spend more privacy")
         args = copy.copy(args) if args else TrainingArguments("tmp_trainer")
-        _check_arguments(args)
+        check_training_arguments(args)
+        if type(self)._get_train_sampler is not Trainer._get_train_sampler:
+            raise TypeError("ε needs DPTrainer's own Poisson draws; drop _get_train_sampler")
+        if engine is not None and privacy.noise_seed is not None:
+            raise ValueError("the engine has its own key; give it the seed, and drop noise_seed")
         shard, args.fsdp, args.fsdp_plugin_args = bool(args.fsdp), False, None
         super().__init__(model, args, *others, **options)
         shard, self.is_fsdp_enabled = shard or self.is_fsdp_enabled, False
-        self._parts, args.gradient_accumulation_steps = args.gradient_accumulation_steps, 1
+        self._parts = args.gradient_accumulation_steps
+        self._finished = False
         self.privacy, self._logged = privacy, (0, 0.0)
-        self.privacy_engine = PrivacyEngine(
+        self.privacy_engine = engine or PrivacyEngine(
             accountant=privacy.accountant,
             secure_mode=privacy.noise_seed is None,
             seed=privacy.noise_seed,
@@ -102,8 +83,20 @@ class DPTrainer(Trainer):
         )
         if precision is None and args.mixed_precision != "no":
             precision = args.mixed_precision
-        common.distribute(model, args.device, shard, precision)
+        common.distribute(model, args.device, shard, precision, self.optimizer)
         vars(model)["_is_accelerate_prepared"] = True  # or evaluation would add an autocast
+
+    def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
+        if self._finished and self.privacy.target_epsilon and not resume_from_checkpoint:
+            raise RuntimeError(
+                "the first train() has spent target_epsilon; to go on, give a new DPTrainer a "
+                "higher one, and engine=trainer.privacy_engine"
+            )
+        self._parts = self.args.gradient_accumulation_steps
+        with self._stating_accumulation(1):  # to the Trainer's loop, a draw is one batch
+            output = super().train(resume_from_checkpoint, *others, **options)
+        self._finished = self.state.global_step >= self.state.max_steps
+        return output
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return args.per_device_train_batch_size * self._parts * args.world_size
@@ -133,14 +126,17 @@ class DPTrainer(Trainer):
     ) -> Any:
         """Return one loss per example."""
         labels = self._labels(inputs)
-        if not model_losses.is_encoder_decoder(model):  # whose decoder takes them as its input
+        if not model_losses.needs_labels(model):
             inputs = {key: value for key, value in inputs.items() if key not in labels}
         outputs = model(**inputs)
         if self.compute_loss_func is not None:
-            losses = self.compute_loss_func(outputs, labels.get("labels", labels))
+            named = inspect.signature(self.compute_loss_func).parameters
+            unused = dict.fromkeys(named.keys() & {"num_items_in_batch"})
+            losses = self.compute_loss_func(outputs, labels.get("labels", labels), **unused)
         else:
             smoothing = self.args.label_smoothing_factor
-            losses = model_losses.example_losses(model, outputs, labels, smoothing)
+            mask = inputs.get("attention_mask")
+            losses = model_losses.example_losses(model, outputs, labels, smoothing, mask)
         if not return_outputs:
             return losses
         return losses, outputs if isinstance(outputs, dict) else (losses, *_as_tuple(outputs))
@@ -151,6 +147,7 @@ class DPTrainer(Trainer):
         getattr(self.optimizer, "train", bool)()  # a schedule-free one has modes
         total = torch.zeros((), device=self.args.device)
         for inputs, size in draw:
+            self._padding.refuse_on_the_left(inputs)
             losses = self.compute_loss(model, self._prepare_inputs(inputs))
             if losses.shape != (size,):
                 raise UnsupportedModelError(
@@ -165,19 +162,52 @@ class DPTrainer(Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if (steps := len(self.privacy_engine.accountant)) != self._logged[0]:
             self._logged = steps, self.privacy_engine.get_epsilon(self.privacy.target_delta)
-        logs["epsilon"] = self._logged[1]
+        if steps:  # an ε of zero would be untrue of a model that was trained before
+            logs["epsilon"] = self._logged[1]
         super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model whole, with `privacy.json`. All ranks call this."""
+        """Save the model whole, with `privacy.json` once it has trained. All ranks call this."""
         folder, args = Path(output_dir or self.args.output_dir), self.args
         state = common.gathered(self.model.state_dict(), args.should_save)
         if args.should_save:
-            self._save(str(folder), state_dict=state)
-            record = self.privacy_engine.privacy_record(self.privacy.target_delta)
-            (folder / "privacy.json").write_text(json.dumps(record, indent=2) + "\n")
+            with self._stating_accumulation(self._parts):
+                self._save(str(folder), state_dict=state)
+            self._write_record(folder)
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write the card with the guarantee, and without the losses, which have no noise."""
+        logs, self.state.log_history = self.state.log_history, []
+        try:
+            super().create_model_card(*args, **kwargs)
+        finally:
+            self.state.log_history = logs
+        if self.is_world_process_zero() and (found := self._record()):
+            with Path(self.args.output_dir, "README.md").open("a", encoding="utf-8") as card:
+                card.write(f"\n{record.as_markdown(found)}\n")
+
+    def _record(self) -> dict[str, Any] | None:
+        engine = self.privacy_engine
+        return engine.privacy_record(self.privacy.target_delta) if len(engine.accountant) else None
+
+    def _write_record(self, folder: str | Path) -> None:
+        if found := self._record():
+            Path(folder, "privacy.json").write_text(json.dumps(found, indent=2) + "\n")
+
+    def _push_from_checkpoint(self, folder: str) -> None:
+        if self.is_world_process_zero():  # the weights are about to be copied there
+            self._write_record(self.args.output_dir)
+        super()._push_from_checkpoint(folder)
+
+    @contextlib.contextmanager
+    def _stating_accumulation(self, steps: int) -> Iterator[None]:
+        before, self.args.gradient_accumulation_steps = self.args.gradient_accumulation_steps, steps
+        try:
+            yield
+        finally:
+            self.args.gradient_accumulation_steps = before
 
     def _prepare_for_training(
         self, max_steps: int, loader: DataLoader[Any], checkpoint: str | None
@@ -223,14 +253,30 @@ class DPTrainer(Trainer):
         pass  # wrapping does, a shard at a time
 
     def _check_the_loss(self, loader: DataLoader[Any]) -> None:
-        if self.compute_loss_func or type(self).compute_loss is not DPTrainer.compute_loss:
-            return
+        model, collate = self.model, loader.collate_fn
+
+        def losses(batch: Any) -> Tensor:
+            return self.compute_loss(model, self._prepare_inputs(batch))
+
+        setting = setting_of(model)
+        half = bool(setting and half_dtype(setting)) or any(
+            parameter.dtype in HALF for parameter in model.parameters()
+        )
+        with self._evaluating():
+            if not self.compute_loss_func and type(self).compute_loss is DPTrainer.compute_loss:
+                inputs = self._prepare_inputs(collate([loader.dataset[0]]))
+                model_losses.require_the_models_loss(model, model(**inputs), self._labels(inputs))
+            self._padding = PaddingCheck(loader.dataset, collate)
+            self._padding.refuse_if_seen(losses, half)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Run the model with no trace of it afterwards."""
         random, modes = RandomState(self.args.device), [m.training for m in self.model.modules()]
         try:
             with torch.no_grad():
-                inputs = self._prepare_inputs(loader.collate_fn([loader.dataset[0]]))
-                outputs = self.model.eval()(**inputs)
-                model_losses.require_the_models_loss(self.model, outputs, self._labels(inputs))
+                self.model.eval()
+                yield
         finally:
             random.restore()
             for unit in fsdp_units(self.model):  # the optimizer needs the sharded parameters
@@ -246,6 +292,11 @@ class DPTrainer(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self.privacy_engine.save_checkpoint(Path(output_dir) / common.FOLDER, **self._state())
+
+    def _save_rng_state(self, *_: Any) -> None:
+        pass  # it would show the draws' sizes; a seeded engine saves it encrypted
+
+    _load_rng_state = _save_rng_state
 
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         _state_in(checkpoint)  # which is loaded once the optimizer exists
@@ -284,29 +335,6 @@ class _Draws:
 
     def __iter__(self) -> Iterator[list[tuple[Any, int]]]:
         return self._loader.by_draw()
-
-
-def _check_arguments(args: TrainingArguments) -> None:
-    for name, reason in _REFUSED.items():
-        if getattr(args, name, None):
-            raise ValueError(f"DPTrainer cannot use {name}, as {reason}")
-    if (strategy := getattr(args, "train_sampling_strategy", "random")) != "random":
-        raise ValueError(f"ε needs Poisson draws; drop train_sampling_strategy={strategy!r}")
-    if args.n_gpu > 1:
-        raise ValueError("one process would use several GPUs; start the script with torchrun")
-    if args.save_only_model and args.load_best_model_at_end:
-        raise ValueError("load_best_model_at_end needs whole checkpoints; drop save_only_model")
-    if args.max_grad_norm not in (0, 1, None):
-        common.warn_of_batch_clipping("TrainingArguments.max_grad_norm")
-    defaults = {"min_num_params", "xla", "xla_fsdp_v2", "xla_fsdp_grad_ckpt", "version"}
-    if unread := sorted((args.fsdp_config or {}).keys() - defaults) + ["torch_compile"] * bool(
-        args.torch_compile
-    ):
-        warnings.warn(
-            f"DPTrainer does not apply {', '.join(unread)}. To choose how the model is sharded, "
-            "pass one that FSDP2Wrapper has wrapped.",
-            stacklevel=3,
-        )
 
 
 def _state_in(checkpoint: str) -> Path:

@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 
 from fsdp_dp import check
+from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.text import read_small
 from fsdp_dp.privacy import accounting, record
 from fsdp_dp.privacy.history import Gaussian

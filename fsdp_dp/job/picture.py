@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fsdp_dp.job.figures import rounded_up
+from fsdp_dp.figures import rounded_up
 
 
 def draw(metrics: Path, record: dict[str, Any], path: Path) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.launcher import rank_count
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.schema import Config

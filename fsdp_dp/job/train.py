@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fsdp_dp import BudgetExhaustedError, PrivacyEngine
+from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError, Stopped
 from fsdp_dp.job.evaluation import evaluate, survey
-from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.model.card import model_card
 from fsdp_dp.job.model.export import export

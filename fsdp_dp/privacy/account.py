@@ -82,6 +82,10 @@ class Account:
             "settings": dict(self.settings),
         }
 
+    def covers(self, other: "Account") -> bool:
+        """Tell whether this account counts every step of `other`."""
+        return other._steps_by_engine <= self._steps_by_engine
+
     def is_ahead_of(self, state: Mapping[str, Any]) -> bool:
         """Tell whether this account has gone on from `state`. Raise if that cannot be loaded."""
         if state["version"] > FORMAT_VERSION:

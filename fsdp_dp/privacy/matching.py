@@ -208,8 +208,8 @@ class Matcher:
                 raise _two_passes()
         if self.open or (self.waiting and self.waiting[0].parts > 1):
             raise RuntimeError(
-                f"the model got {total} examples, which is not the loader's next micro-batch; with "
-                "max_physical_batch_size, train on every batch that the loader yields, empty ones "
+                f"the model got {total} examples, which is not the loader's next micro-batch; "
+                "where draws are split, train on every batch that the loader yields, empty ones "
                 "too, in order"
             )
 

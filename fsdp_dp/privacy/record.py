@@ -1,11 +1,13 @@
 """The privacy record: the guarantee as plain data, from which anyone can recompute ε."""
 
 import importlib.metadata
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from fsdp_dp import check
+from fsdp_dp.figures import rounded_up
 from fsdp_dp.privacy import accounting
 from fsdp_dp.privacy.account import ROUNDED, SEEDED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.history import Gaussian, History
@@ -55,6 +57,27 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
             for (sigma, rate), count in account.history.items()
         ]
     return record
+
+
+def as_markdown(record: Mapping[str, Any]) -> str:
+    """Return the section of a model card that states the guarantee."""
+    unit = "all the records of one person" if record["unit"] == "user" else "one record"
+    sign = "≈" if record["epsilon_is_approximate"] else "="
+    statement = "This model was trained with no noise. **It has no privacy guarantee.**"
+    if math.isfinite(record["epsilon"]):
+        statement = (
+            f"This model was trained with DP-SGD. It is (ε, δ)-differentially private with "
+            f"**ε {sign} {rounded_up(record['epsilon']):g}, δ = {record['delta']:g}**: "
+            f"adding or removing {unit} in its training data changes the chance of any outcome by "
+            "at most a factor exp(ε), plus δ. The size of the training data is taken to be public. "
+            "The guarantee does not cover what a pretrained model had learnt before, or other runs "
+            "on the same data."
+        )
+    keys = "unit", "sampler", "sample_rate", "steps", "noise_multiplier", "max_grad_norm"
+    rows = [f"| {key} | {record[key]} |" for key in (*keys, "accountant", "randomness")]
+    table = "\n".join(["| Setting | Value |", "|---|---|", *rows])
+    file = "`privacy.json` holds these, and `fsdp-dp epsilon privacy.json` recomputes ε from it."
+    return "\n\n".join(["## Privacy", statement, *record["notes"], table, file])
 
 
 def history_of(record: Mapping[str, Any]) -> History:

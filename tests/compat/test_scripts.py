@@ -140,6 +140,11 @@ def test_the_validator_mends_what_the_engine_refuses():
     fixed = ModuleValidator.fix_and_validate(model)
     assert not ModuleValidator.is_valid(model)
     assert repr(fixed[0][1]) == repr(opacus.validators.ModuleValidator.fix(model)[0][1])
+    by_instance = (
+        v.fix(model, replace_bn_with_in=True)
+        for v in (ModuleValidator, opacus.validators.ModuleValidator)
+    )
+    assert len({repr(each[0][1]) for each in by_instance}) == 1
     assert_exact(fixed, torch.randn(4, 2, 5), torch.arange(4), tolerance=1e-4)
 
 

@@ -44,6 +44,8 @@ def train(folder, strategy, precision, resume=None, steps=f.STEPS, noise=None, *
         options["precision"] = "bf16-mixed"
     engine, module = PrivacyEngine(seed=f.SEED), Module()
     private = {"max_grad_norm": f.BOUND, **(noise or {"noise_multiplier": f.SIGMA})}
+    each_step = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    options.setdefault("callbacks", each_step)
     with f.as_under_torchrun():
         trainer = L.Trainer(
             accelerator=device().type,
@@ -51,7 +53,6 @@ def train(folder, strategy, precision, resume=None, steps=f.STEPS, noise=None, *
             strategy=DPStrategy(engine, shard=strategy == "fsdp", **private),
             max_steps=steps,
             accumulate_grad_batches=f.PARTS,
-            callbacks=ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
             logger=False,
             enable_progress_bar=False,
             enable_model_summary=False,
@@ -90,3 +91,30 @@ def test_a_checkpoint_of_format_1_resumes_and_a_longer_run_meets_its_target(pool
     _, epsilon, steps = pool.run(2, train, tmp_path / "on", "ddp", None, FORMAT_1, 8, noise)[0]
     assert steps == 8
     assert 8.9 < epsilon <= 9
+
+
+def test_an_epoch_that_lightning_cut_short_is_not_resumed(pool, tmp_path):
+    options = {"limit_train_batches": 2 * f.PARTS, "max_epochs": 3}
+    expected = pool.run(2, train, tmp_path, "ddp", None, **options)[0]
+    saved = tmp_path / "step=2.ckpt"
+    f.assert_same(pool.run(2, train, tmp_path / "on", "ddp", None, saved, **options)[0], expected)
+
+
+def refusals(folder):
+    from lightning.pytorch.callbacks import LearningRateFinder, WeightAveraging
+
+    from fsdp_dp.integrations.lightning import DPStrategy
+
+    for options, message in [
+        ({"limit_train_batches": 3}, "multiple of accumulate_grad_batches"),
+        ({"callbacks": LearningRateFinder()}, "losses with no noise"),
+        ({"callbacks": WeightAveraging()}, "drop shard=True"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(folder, "fsdp", None, **options)
+    with pytest.raises(ValueError, match="start_method"):
+        DPStrategy(ddp_options={"start_method": "spawn"})
+
+
+def test_what_it_cannot_follow_is_refused_before_training(pool, tmp_path):
+    pool.run(2, refusals, tmp_path)

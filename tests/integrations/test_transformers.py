@@ -6,9 +6,12 @@ import torch
 import torch.distributed as dist
 import transformers
 from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
 
-from fsdp_dp import CheckpointError, UnsupportedModelError
+from fsdp_dp import CheckpointError, UnsupportedModelError, language_model_loss
+from fsdp_dp.figures import rounded_up
 from fsdp_dp.integrations import model_losses
+from fsdp_dp.integrations.padding import PaddingCheck
 from tests.support import frameworks as f
 from tests.support import models
 from tests.support.pool import device
@@ -39,14 +42,16 @@ def trainer_for(folder, strategy, precision=None, build=f.build, privacy=None, o
         **defaults | options,
     )
     privacy = privacy or {"noise_multiplier": f.SIGMA, "noise_seed": f.SEED}
+    usual = {
+        "train_dataset": f.records(),
+        "eval_dataset": f.records()[:5],
+        "optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": f.RATE, "momentum": 0.9}),
+    }
     return DPTrainer(
         build(),
         args,
-        train_dataset=f.records(),
-        eval_dataset=f.records()[:5],
-        optimizer_cls_and_kwargs=(torch.optim.SGD, {"lr": f.RATE, "momentum": 0.9}),
         privacy=PrivacyArguments(per_example_max_grad_norm=f.BOUND, **privacy),
-        **own or {},
+        **usual | (own or {}),
     )
 
 
@@ -80,6 +85,9 @@ def test_checkpointing_evaluation_saving_and_resuming(pool, tmp_path, build):
     assert 0 < evaluations[0]["epsilon"] < evaluations[1]["epsilon"]
     saved = tmp_path / f"checkpoint-{f.STEPS}"
     assert json.loads((saved / "privacy.json").read_text())["epsilon"] == expected[1]
+    assert not list(saved.glob("rng_state*"))
+    args = torch.load(saved / "training_args.bin", weights_only=False)
+    assert args.gradient_accumulation_steps == f.PARTS
     if build is f.build:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)
         torch.testing.assert_close(loaded.state_dict(), whole[0])
@@ -127,13 +135,115 @@ def refusals(folder):
             trainer.train(os.fspath(folder))
         with pytest.raises(UnsupportedModelError, match="compute_loss_func"):
             trainer_for(folder, "ddp", build=odd_loss).train()
-        scalar = {"compute_loss_func": lambda outputs, labels: outputs.logits.mean()}
+        trainer.args.deepspeed_plugin = object()
+        with pytest.raises(ValueError, match="deepspeed_plugin"):
+            type(trainer)(f.build(), trainer.args, privacy=trainer.privacy)
+        weighted = type("Weighted", (type(trainer),), {"_get_train_sampler": list})
+        with pytest.raises(TypeError, match="_get_train_sampler"):
+            weighted(f.build(), trainer_for(folder, "ddp").args, privacy=trainer.privacy)
+        with pytest.raises(ValueError, match="precision other than 'bf16'"):
+            trainer_for(folder, "ddp", "bf16", build=lambda: trainer.model)
+        adafactor = {"optimizer_cls_and_kwargs": (transformers.Adafactor, {})}
+        with pytest.raises(ValueError, match="Adafactor cannot step sharded"):
+            trainer_for(folder, "fsdp", own=adafactor).train()
+        scalar = {"compute_loss_func": lambda outputs, labels: 0 * outputs.logits.mean()}
         with pytest.raises(UnsupportedModelError, match="one loss per example"):
             trainer_for(folder, "ddp", own=scalar).train()
 
 
 def test_what_would_change_the_mechanism_is_refused(pool, tmp_path):
     pool.run(2, refusals, tmp_path)
+
+
+def padded_on(side, width=None):
+    def collate(records):
+        rows = [record["input_ids"] for record in records]
+        rows += [torch.ones(width).long()] if width else []
+        ids = pad_sequence(rows, batch_first=True, padding_side=side)[: len(records)]
+        return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids.where(ids != 0, -100)}
+
+    return collate
+
+
+def moved_by_one_record(folder, collate, **own):
+    """Return how far the sum moves, in units of the bound, when a long record joins short ones."""
+    sums = []
+    for added in (0, 1):
+        rows = [torch.tensor([7, 8, 9])] * 7 + [torch.full((8,), 5)] * added
+        data = {"train_dataset": [{"input_ids": row} for row in rows], "data_collator": collate}
+        whole = {"per_device_train_batch_size": len(rows), "gradient_accumulation_steps": 1}
+        privacy = {"noise_multiplier": 0.0}
+        trainer = trainer_for(folder, "ddp", privacy=privacy, own=data | own, max_steps=1, **whole)
+        trainer.train()
+        momenta = [state["momentum_buffer"].flatten() for state in trainer.optimizer.state.values()]
+        sums.append(torch.cat(momenta) * len(rows) / f.BOUND)
+    return (sums[1] - sums[0]).norm().item()
+
+
+def padding(folder):
+    def over_all_tokens(outputs, labels, num_items_in_batch):
+        return language_model_loss(outputs.logits, labels) / (labels != -100).sum()
+
+    with f.as_under_torchrun():
+        assert 0.1 < moved_by_one_record(folder, padded_on("right")) < 1.001
+        assert 0.1 < moved_by_one_record(folder, padded_on("left", 8)) < 1.001
+        with pytest.raises(UnsupportedModelError, match="padding_side"):
+            moved_by_one_record(folder, padded_on("left"))
+        with pytest.raises(UnsupportedModelError, match="depends on the others in its batch"):
+            moved_by_one_record(folder, padded_on("right"), compute_loss_func=over_all_tokens)
+
+
+def test_padding_lets_no_record_move_the_others(pool, tmp_path):
+    pool.run(1, padding, tmp_path)
+
+
+def test_left_padding_that_the_first_look_missed_is_refused_in_its_batch():
+    records = [{"input_ids": torch.ones(size).long()} for size in (2, 3, 4, 4)]
+    check = PaddingCheck(records[2:], collate := padded_on("left"))
+    check.refuse_on_the_left(collate(records))
+    with pytest.raises(UnsupportedModelError, match="padding_side"):
+        check.refuse_on_the_left(collate(records[:2]))
+
+
+def published(folder):
+    class Stopper(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, optimizer, **_):
+            seen.append((state.global_step, optimizer.accumulating))
+            control.should_training_stop = state.global_step == 3
+
+    def stated():
+        dist.barrier()
+        return json.loads((folder / "privacy.json").read_text())["epsilon"]
+
+    with f.as_under_torchrun():
+        seen, options = [], {"eval_strategy": "steps", "eval_steps": 2}
+        first = trainer_for(folder, "ddp", own={"callbacks": [Stopper]}, **options)
+        first.train()
+        assert seen == [(1, False), (2, False), (3, False)]
+        first.save_model()
+        first.create_model_card()
+        assert stated() == (spent := first.privacy_engine.get_epsilon(1e-5))
+        card = (folder / "README.md").read_text()
+        assert f"ε = {rounded_up(spent):g}, δ = 1e-05" in card
+        assert "Loss" not in card
+        assert "Epsilon" not in card
+
+        second = trainer_for(folder, "ddp", build=lambda: first.model)
+        assert "epsilon" not in second.evaluate()
+        second.save_model()
+        assert stated() == spent
+        with pytest.raises(ValueError, match="another engine has trained this model for 3 steps"):
+            second.train()
+        going_on = {"own": {"engine": first.privacy_engine}, "build": lambda: first.model}
+        third = trainer_for(folder, "ddp", privacy={"target_epsilon": 12}, max_steps=1, **going_on)
+        assert 11.9 < third.train().metrics["epsilon"] <= 12
+        assert len(first.privacy_engine.accountant) == 4
+        with pytest.raises(RuntimeError, match="has spent target_epsilon"):
+            third.train()
+
+
+def test_what_is_published_states_all_that_was_spent(pool, tmp_path):
+    pool.run(2, published, tmp_path)
 
 
 def bert(head, **options):
@@ -167,3 +277,11 @@ def test_each_examples_loss_is_the_models_own_on_it_alone(build, labels):
     alone = [model(ids[[i]], **{k: v[[i]] for k, v in labels.items()}).loss for i in range(3)]
     actual = model_losses.example_losses(model, model(ids, **labels), labels, 0.0)
     torch.testing.assert_close(actual, torch.stack(alone))
+
+
+def test_the_loss_of_an_answer_does_not_see_the_padding():
+    model, mask = models.shaken(bert("QuestionAnswering")).eval(), torch.tensor([[1, 1, 0, 0]])
+    ids, labels = torch.arange(1, 5)[None], {"start_positions": ONE_EACH[1:2]}
+    labels["end_positions"] = labels["start_positions"]
+    actual = model_losses.example_losses(model, model(ids, mask), labels, 0.0, mask)
+    torch.testing.assert_close(actual[0], model(ids[:, :2], **labels).loss)

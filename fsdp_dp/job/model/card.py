@@ -5,9 +5,9 @@ import math
 import os
 from typing import Any
 
-from fsdp_dp.job.figures import rounded_up
 from fsdp_dp.job.model.build import KINDS
 from fsdp_dp.job.schema import Config
+from fsdp_dp.privacy.record import as_markdown
 
 
 def model_card(config: Config, record: dict[str, Any], settings: Any) -> str:
@@ -19,28 +19,10 @@ def model_card(config: Config, record: dict[str, Any], settings: Any) -> str:
         "tags: [differential-privacy]"
     ] * private
     front += [f"library_name: {'peft' if config.lora.rank else 'transformers'}"] * hugging_face
-    unit = "all the records of one person" if record["unit"] == "user" else "one record"
-    sign = "≈" if record["epsilon_is_approximate"] else "="
-    statement = "This model was trained with no noise. **It has no privacy guarantee.**"
-    if private:
-        statement = (
-            f"This model was trained with DP-SGD. It is (ε, δ)-differentially private with "
-            f"**ε {sign} {rounded_up(record['epsilon']):g}, δ = {record['delta']:g}**: "
-            f"adding or removing {unit} in its training data changes the chance of any outcome by "
-            "at most a factor exp(ε), plus δ. The size of the training data is taken to be public. "
-            "The guarantee does not cover what a pretrained model had learnt before, or other runs "
-            "on the same data."
-        )
-    keys = "unit", "sampler", "sample_rate", "steps", "noise_multiplier", "max_grad_norm"
-    rows = [f"| {key} | {record[key]} |" for key in (*keys, "accountant", "randomness")]
     parts = [
         "\n".join(["---", *front, "---"]),
         f"# {name if on_hub else 'A model'}, trained for {config.task}",
-        "## Privacy",
-        statement,
-        *record["notes"],
-        "\n".join(["| Setting | Value |", "|---|---|", *rows]),
-        "`privacy.json` holds these, and `fsdp-dp epsilon privacy.json` recomputes ε from it.",
+        as_markdown(record),
     ]
     return "\n\n".join(parts + ["## Loading", _loading(config, settings)] * hugging_face) + "\n"
 

@@ -1,4 +1,4 @@
-"""How the command line shows ε and the noise multiplier."""
+"""How ε and the noise multiplier are shown."""
 
 import math
 

@@ -1,0 +1,62 @@
+"""DPTrainer's privacy settings, and the Trainer's own that it cannot follow."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsdp_dp import check
+from fsdp_dp.integrations import common
+
+# Why each argument must keep its default.
+_REFUSED = {
+    "deepspeed_plugin": "it combines gradients before they are clipped; use fsdp=True",
+    "parallelism_config": "only data parallelism is supported; use fsdp=True",
+    "auto_find_batch_size": "the batch size is part of the guarantee",
+    "neftune_noise_alpha": "its scale depends on the other examples' lengths",
+    "ignore_data_skip": "a resumed run always goes on with the next draw",
+}
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(kw_only=True)
+class PrivacyArguments:
+    """The privacy settings of a `DPTrainer`. `HfArgumentParser` reads them too."""
+
+    target_epsilon: float | None = _option(None, "The whole run's ε, and a hard limit.")
+    noise_multiplier: float | None = _option(None, "The noise, in place of target_epsilon.")
+    target_delta: float = _option(1e-5, "The δ at which ε is stated.")
+    per_example_max_grad_norm: float = _option(1.0, "The bound on each example's gradient.")
+    clipping: str = _option("flat", "flat, per_layer, automatic or adaptive.")
+    accountant: str = _option("prv", "prv, rdp or gdp.")
+    noise_seed: int | None = _option(None, "For experiments: derive the key from this number.")
+
+    def __post_init__(self) -> None:
+        if (self.target_epsilon is None) == (self.noise_multiplier is None):
+            raise ValueError("give either target_epsilon or noise_multiplier")
+        check.probability("target_delta", self.target_delta)
+
+
+def check_training_arguments(args: Any) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, None):
+            raise ValueError(f"DPTrainer cannot use {name}, as {reason}")
+    if (strategy := getattr(args, "train_sampling_strategy", "random")) != "random":
+        raise ValueError(f"ε needs Poisson draws; drop train_sampling_strategy={strategy!r}")
+    if args.n_gpu > 1:
+        raise ValueError("one process would use several GPUs; start the script with torchrun")
+    common.require_all_ranks(args.world_size, "TrainingArguments", "use_cpu=True")
+    if args.save_only_model and args.load_best_model_at_end:
+        raise ValueError("load_best_model_at_end needs whole checkpoints; drop save_only_model")
+    if args.max_grad_norm not in (0, 1, None):
+        common.warn_of_batch_clipping("TrainingArguments.max_grad_norm")
+    defaults = {"min_num_params", "xla", "xla_fsdp_v2", "xla_fsdp_grad_ckpt", "version"}
+    unread = sorted((args.fsdp_config or {}).keys() - defaults)
+    if unread := unread + ["torch_compile"] * bool(args.torch_compile):
+        warnings.warn(
+            f"DPTrainer does not apply {', '.join(unread)}. To choose how the model is sharded, "
+            "pass one that FSDP2Wrapper has wrapped.",
+            stacklevel=3,
+        )
