@@ -71,6 +71,9 @@ class DPTrainer(Trainer):
         shard, args.fsdp, args.fsdp_plugin_args = bool(args.fsdp), False, None
         super().__init__(model, args, *others, **options)
         shard, self.is_fsdp_enabled = shard or self.is_fsdp_enabled, False
+        adapter = getattr(model, "active_peft_config", None)
+        if shard and getattr(adapter, "is_prompt_learning", False):
+            raise ValueError("peft cannot save a learnt prompt that is sharded; drop fsdp=True")
         self._parts = args.gradient_accumulation_steps
         self._finished = False
         self.privacy, self._logged = privacy, (0, 0.0)

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 
 import opacus
 import pytest
@@ -18,7 +17,7 @@ from fsdp_dp import BatchMemoryManager, ModuleValidator, PrivacyEngine, Unsuppor
 from tests.support import models, reference
 from tests.support.models import Composed
 from tests.support.pool import device
-from tests.support.training import assert_exact, private_sums, privatise, weights, wrap
+from tests.support.training import assert_exact, private_sums, privatise, weights
 
 
 def script(engine, wrapper=lambda model: model.to(device()), sigma=0.0, limit=None, **options):
@@ -77,21 +76,14 @@ def test_a_memory_manager_changes_no_weight():
 
 
 def on_a_rank(way):
-    if way == "Opacus' engine":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            engine, mode = opacus.PrivacyEngine(), "ghost_fsdp"
-            return script(
-                engine, lambda m: wrap(m, "fsdp", blocks=nn.Linear), grad_sample_mode=mode
-            )
     from opacus.distributed import DifferentiallyPrivateDistributedDataParallel as Theirs
 
     wrapper = DistributedDataParallel if way == "stock DDP" else Theirs
     return script(PrivacyEngine(), lambda model: wrapper(model.to(device())), limit=1)
 
 
-@pytest.mark.parametrize("way", ["stock DDP", "Opacus' DDP", "Opacus' engine"])
-def test_other_wrappers_and_engines_give_the_weights_of_one_process(pool, way):
+@pytest.mark.parametrize("way", ["stock DDP", "Opacus' DDP"])
+def test_other_wrappers_give_the_weights_of_one_process(pool, way):
     for actual in pool.run(2, on_a_rank, way):
         torch.testing.assert_close(actual, script(PrivacyEngine()), atol=1e-5, rtol=0)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_dp import CheckpointError, UnsupportedModelError, language_model_loss
@@ -143,6 +143,9 @@ def refusals(folder):
             weighted(f.build(), trainer_for(folder, "ddp").args, privacy=trainer.privacy)
         with pytest.raises(ValueError, match="precision other than 'bf16'"):
             trainer_for(folder, "ddp", "bf16", build=lambda: trainer.model)
+        prompt = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        with pytest.raises(ValueError, match="learnt prompt"):
+            trainer_for(folder, "fsdp", build=lambda: get_peft_model(f.build(), prompt))
         adafactor = {"optimizer_cls_and_kwargs": (transformers.Adafactor, {})}
         with pytest.raises(ValueError, match="Adafactor cannot step sharded"):
             trainer_for(folder, "fsdp", own=adafactor).train()
