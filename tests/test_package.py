@@ -2,7 +2,9 @@
 
 import ast
 import importlib
+import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -56,3 +58,23 @@ def test_a_missing_extra_names_the_command(name, extra, monkeypatch):
     monkeypatch.delitem(sys.modules, f"fsdp_dp.integrations.{name}", raising=False)
     with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
         importlib.import_module(f"fsdp_dp.integrations.{name}")
+
+
+def test_a_trainer_without_one_of_the_overridden_methods_is_refused(monkeypatch):
+    monkeypatch.delattr("transformers.Trainer._save_rng_state")
+    monkeypatch.delitem(sys.modules, "fsdp_dp.integrations.transformers", raising=False)
+    with pytest.raises(ImportError, match=r"Trainer\._save_rng_state.*pip install"):
+        importlib.import_module("fsdp_dp.integrations.transformers")
+
+
+@pytest.mark.slow
+def test_the_built_package_trains_outside_the_checkout(tmp_path):
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, ROOT]
+    subprocess.run(install, check=True, timeout=300)
+    assert (site / "fsdp_dp" / "py.typed").exists()
+    assert (site / "fsdp_dp" / "job" / "configs" / "quickstart.yaml").exists()
+    train = [site / "bin" / "fsdp-dp", "train", "quickstart", "train.steps=2", "output_dir=run"]
+    settings = os.environ | {"PYTHONPATH": str(site)}
+    subprocess.run(train, cwd=tmp_path, env=settings, check=True, timeout=300)
+    assert (tmp_path / "run" / "privacy.json").exists()

@@ -33,8 +33,17 @@ with common.needs_extra("hf"):
     import accelerate  # noqa: F401  (the Trainer asks for it only later)
     from transformers import Trainer, TrainingArguments
 
-if not hasattr(Trainer, "_prepare_for_training"):
-    raise ImportError("DPTrainer needs a newer transformers; run pip install -U transformers")
+# Were one of these renamed, its override would be skipped in silence.
+_OVERRIDDEN = (
+    *("_prepare_for_training", "get_resumed_dataloader", "_get_num_items_in_batch"),
+    *("_clip_grad_norm", "_save_optimizer_and_scheduler", "_load_from_checkpoint"),
+    *("_load_best_model", "_save_rng_state", "_push_from_checkpoint", "_get_train_sampler"),
+)
+if absent := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
+    raise ImportError(
+        f"DPTrainer relies on Trainer.{absent[0]}, which this release of transformers lacks; run "
+        "pip install 'transformers==5.27.*'"
+    )
 
 __all__ = ["DPTrainer", "PrivacyArguments"]
 
