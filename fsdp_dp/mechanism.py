@@ -197,8 +197,8 @@ def require_earlier_steps(model: nn.Module, account: Account) -> None:
     if (earlier := mechanism_of(model)) is not None and not account.covers(earlier.ledger.account):
         raise ValueError(
             f"another engine has trained this model for {earlier.ledger.account.steps} steps, "
-            "which this one's ε would leave out; use that engine, or if its data were other, "
-            "call the model's to_standard_module() first"
+            "which this one's ε would leave out; use that engine. To resume a checkpoint, build "
+            "the model anew, and to train on other data, call its to_standard_module() first"
         )
 
 

@@ -186,3 +186,16 @@ print("clean")
 
 def test_no_extras_are_loaded_and_logging_is_left_alone(tmp_path):
     assert "clean" in run([sys.executable, "-c", SIDE_EFFECTS], tmp_path)
+
+
+def test_a_second_engine_takes_a_trained_model_only_with_its_account_or_once_it_is_plain():
+    model, x, y = models.mlp()
+    model, first, second = wrap(model, "single"), PrivacyEngine(seed=0), PrivacyEngine(seed=1)
+    _, optimizer, criterion, _ = privatise(model, engine=first)
+    classify(model, x.to(device()), y.to(device()), criterion).backward()
+    optimizer.step()
+    with pytest.raises(ValueError, match="another engine has trained this model for 1 steps"):
+        privatise(model, engine=second)
+    second.accountant.load_state_dict(first.accountant.state_dict())
+    privatise(model, engine=second)
+    privatise(model.to_standard_module())

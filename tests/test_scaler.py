@@ -198,7 +198,8 @@ def test_records_that_no_scale_can_save_do_not_lower_it():
 def test_a_second_make_private_keeps_the_scale():
     model, x, y = models.mlp()
     setting = {"dtype": "fp16", "initial_loss_scale": 2**30}
-    model, optimizer, criterion, _ = privatise(wrap(model, "single"), precision=setting)
+    model, engine = wrap(model, "single"), PrivacyEngine(seed=0)
+    model, optimizer, criterion, _ = privatise(model, engine=engine, precision=setting)
     classify(model, x.to(device()), y.to(device()), criterion).backward()
     optimizer.step()
-    assert privatise(model)[1].loss_scale == 2**29
+    assert privatise(model, engine=engine)[1].loss_scale == 2**29

@@ -85,9 +85,16 @@ def make_private(engine: PrivacyEngine, **arguments: Any) -> tuple[Any, ...]:
     several = dist.is_initialized() and dist.get_world_size() > 1
     if arguments.get("poisson_sampling") is False and several and not shared_out:
         raise ValueError("with poisson_sampling=False, give the loader a DistributedSampler")
-    if "target_epsilon" in arguments:
-        return engine.make_private_with_epsilon(**arguments)
-    return engine.make_private(**arguments)
+    if "target_epsilon" not in arguments:
+        return engine.make_private(**arguments)
+    result = engine.make_private_with_epsilon(**arguments)
+    budget, target = mechanism_in(result[1]).ledger.account.budget, arguments["target_epsilon"]
+    if budget and budget.limit < target and budget.delta <= arguments["target_delta"]:
+        raise ValueError(
+            f"the engine's max_epsilon = {budget.limit:g} would end the run with an error before "
+            f"target_epsilon = {target:g}; lower the target"
+        )
+    return result
 
 
 def mechanism_in(optimizer: Optimizer) -> Mechanism:
@@ -102,7 +109,7 @@ def keep_to_target(
     """After a resume, choose the noise anew unless the `steps` left end just under the target."""
     mechanism, accountant = mechanism_in(optimizer), engine.accountant.mechanism()
     history, ledger = mechanism.ledger.account.history, mechanism.ledger
-    price = functools.partial(ledger.epochs.price, steps=steps)
+    price = functools.partial(ledger.price_of_the_rest, steps=steps)
     end = accounting.epsilon(history + price(mechanism.plan.noise_multiplier), delta, accountant)
     stays = mechanism.layout.ranks.first_ranks_number(0.99 * target <= end.value <= target)
     if steps > 0 and not stays:

@@ -77,7 +77,6 @@ class DPStrategy(DDPStrategy):
         self.engine = engine or PrivacyEngine(secure_mode=True, max_epsilon=limit, delta=delta)
         self._shard, self._setting, self._arguments = shard, precision, arguments
         self._batches: _Batches | None = None
-        self._target: tuple[float, float, int] | None = None  # ε, δ and the steps
 
     def _configure_launcher(self) -> None:
         if self.num_processes * self.num_nodes > 1:  # one process needs none, as in a notebook
@@ -164,13 +163,26 @@ class DPStrategy(DDPStrategy):
         steps = sum(account["steps_by_engine"].values())
         place = progress.Progress(saved, steps, Team(mechanism.layout.ranks))
         place.resume(mechanism, None)
-        if self._target is None:
+        if (target := self._arguments.get("target_epsilon")) is None:
             place.warn_of_other_noise(mechanism)
         else:
-            epsilon, delta, total = self._target
-            common.keep_to_target(
-                self.engine, optimizer, epsilon, delta, total - trainer.global_step
-            )
+            delta, left = self._arguments["target_delta"], self._steps_left(trainer)
+            common.keep_to_target(self.engine, optimizer, target, delta, left)
+
+    def _steps_left(self, trainer: Trainer) -> int:
+        """Count them as Lightning will, whose earlier epochs may have had another length."""
+        arguments, loop, left = self._arguments, trainer.fit_loop, []
+        most_steps = arguments.get("steps", trainer.max_steps)
+        most_epochs = arguments.get("epochs", trainer.max_epochs)
+        if most_steps is not None and most_steps >= 0:
+            left.append(most_steps - trainer.global_step)
+        if most_epochs is not None and most_epochs >= 0:
+            epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+            count = (most_epochs - epochs.ready) * trainer.num_training_batches
+            if epochs.processed < epochs.ready and not batches.is_last_batch:
+                count += max(trainer.num_training_batches - batches.current.processed, 0)
+            left.append(count // trainer.accumulate_grad_batches)
+        return min(left)
 
     def _optimizer(self) -> PrivateOptimizer:
         (optimizer,) = self.optimizers
@@ -209,6 +221,12 @@ class DPStrategy(DDPStrategy):
                 "limit_train_batches a multiple of accumulate_grad_batches"
             )
         arguments = dict(self._arguments)
+        fixed = arguments.get("poisson_sampling") is False and "target_epsilon" in arguments
+        if fixed and trainer.num_training_batches < len(self._batches):
+            raise ValueError(
+                "with poisson_sampling=False an epoch costs as much however short it is, so the "
+                "run would pass target_epsilon; drop limit_train_batches"
+            )
         if "target_epsilon" in arguments and not {"steps", "epochs"} & arguments.keys():
             arguments["steps"] = trainer.estimated_stepping_batches
             if not 0 <= arguments["steps"] < math.inf:
@@ -222,9 +240,6 @@ class DPStrategy(DDPStrategy):
         )
         common.accumulate(optimizer, loader, self._batches.parts)
         self.optimizers, self._batches.private = [optimizer], loader
-        if "target_epsilon" in arguments:
-            steps = arguments.get("steps") or arguments["epochs"] * len(loader)
-            self._target = arguments["target_epsilon"], arguments["target_delta"], steps
         if len(loader) != self._batches.draws:
             raise ValueError(
                 f"an epoch has {len(loader)} draws, where Lightning counts {self._batches.draws}; "

@@ -23,6 +23,10 @@ def is_encoder_decoder(model: Any) -> bool:
     return getattr(getattr(base_of(model), "config", None), "is_encoder_decoder", False)
 
 
+def learns_a_prompt(model: Any) -> bool:
+    return getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+
+
 def needs_labels(model: Any) -> bool:
     """Tell whether the forward may use them for more than a loss, as a decoder does."""
     return is_encoder_decoder(model) or not hasattr(base_of(model), "can_generate")
@@ -36,6 +40,10 @@ def example_losses(
     attention_mask: Tensor | None = None,
 ) -> Tensor:
     if labels.keys() == {"start_positions", "end_positions"}:
+        if attention_mask is not None:  # a learnt prompt comes first, and image patches last
+            more = outputs["start_logits"].shape[1] - attention_mask.shape[1]
+            sides = (more, 0) if learns_a_prompt(model) else (0, more)
+            attention_mask = F.pad(attention_mask, sides, value=1)
         ends = (
             _span_loss(outputs[f"{end}_logits"], labels[f"{end}_positions"], attention_mask)
             for end in ("start", "end")

@@ -3,14 +3,16 @@
 If it does, one record changes the gradients of all the others, by many times the bound.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_dp.clipping.mixing import rounding_allowed
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.trees import map_tensors, tensors_in
 
 _RECORDS = 32  # that are looked at, spread over the data
 _TIED = "so one record would change the gradients of all the others"
@@ -22,11 +24,12 @@ class PaddingCheck:
     def __init__(self, data: Any, collate: Callable[[list[Any]], Any]) -> None:
         count = min(_RECORDS, len(data))
         records = [data[number * len(data) // count] for number in range(count)]
-        shapes = [_shapes(collate([record])) for record in records]
+        shapes = [_shapes(collate([copy.copy(record)])) for record in records]
         sizes = [sum(shape.numel() for shape in each.values()) for each in shapes]
         by_size = sorted(range(count), key=sizes.__getitem__)
         short, long = by_size[0], by_size[-1]
-        self._pair, self._alone = collate([records[short], records[long]]), shapes[short]
+        self._pair = collate([copy.copy(records[short]), copy.copy(records[long])])
+        self._alone = shapes[short]
         self.refuse_on_the_left(self._pair)
 
     def refuse_on_the_left(self, batch: Any) -> None:
@@ -39,22 +42,83 @@ class PaddingCheck:
                 "tokenizer's padding_side to 'right', or pad every record to one fixed length"
             )
 
-    def refuse_if_seen(self, losses: Callable[[Any], Tensor], half: bool) -> None:
-        """Raise if the short record has another loss without the long one and its padding."""
-        shapes, bare = _shapes(self._pair), {}
-        if {shape[:1] for shape in shapes.values()} != {(2,)} or len(shapes) < len(self._pair):
+    def refuse_if_seen(self, model: nn.Module, losses: Callable[[Any], Tensor], half: bool) -> None:
+        """Raise if the model or the loss treats the short record otherwise when it is alone.
+
+        `losses` calls the model, with the same random numbers each time.
+        """
+        bare, refilled = {}, {}
+        if not isinstance(self._pair, Mapping) or not all(map(_has_rows, self._pair.values())):
             return  # the batch cannot be cut by its rows
         for name, tensor in self._pair.items():
-            cut = (slice(size) for size in self._alone.get(name, tensor.shape)[1:])
-            bare[name] = tensor[[0, 0]][(slice(None), *cut)].contiguous()
-        padded, unpadded = (losses(batch).flatten()[:1].float() for batch in (self._pair, bare))
-        allowed = rounding_allowed(half)[1]
-        if not torch.allclose(padded, unpadded, allowed, allowed / 100, equal_nan=True):
+            shape = self._alone.get(name, tensor.shape)
+            bare[name], refilled[name] = _first_row(tensor, shape), tensor.clone()
+            if "mask" not in name and "label" not in name:  # the long record's end as padding
+                refilled[name][0] = tensor[1]
+                refilled[name][_corner(shape)] = tensor[_corner(shape)]
+        loss, outputs = _run(model, losses, self._pair, [])
+        other_padding = _run(model, losses, refilled, [])[1]
+        # The loss gets the first run's outputs again, so that their rounding plays no part.
+        loss_alone, alone = _run(model, losses, bare, outputs)
+        same_kernels = rounding_allowed(half)[0]
+        if not torch.allclose(loss, loss_alone, 10 * same_kernels, 1e-6, equal_nan=True):
             raise UnsupportedModelError(
-                f"a record's loss depends on the others in its batch, {_TIED}; give the model an "
-                "attention_mask, and divide each loss only by the count of its own labels. If the "
-                "model sees padding even so, pad every record to one fixed length"
+                f"a record's loss depends on the others in its batch, {_TIED}; leave the padding "
+                "out of the loss, and divide each loss only by the count of its own labels"
             )
+        calls = zip(alone, outputs, other_padding, strict=False)
+        if any(all(call) and _sees_padding(*(c[0] for c in call), half=half) for call in calls):
+            raise UnsupportedModelError(
+                f"the model sees how far a record is padded, {_TIED}; give it an attention_mask, "
+                "or pad every record to one fixed length"
+            )
+
+
+def _run(
+    model: nn.Module, losses: Callable[[Any], Tensor], batch: Any, instead: list[list[Tensor]]
+) -> tuple[Tensor, list[list[Tensor]]]:
+    """Return the first row's loss, and the outputs with a row per record, call by call.
+
+    The loss is taken of the first rows of the outputs in `instead`, if there are any.
+    """
+    calls: list[list[Tensor]] = []
+
+    def exchange(_: nn.Module, __: Any, output: Any) -> Any:
+        given = instead[len(calls)] if len(calls) < len(instead) else []
+        calls.append([t for t in tensors_in(output) if t.is_floating_point() and _has_rows(t)])
+        pairs = zip(calls[-1], given, strict=False)
+        others = {id(own): _first_row(other, own.shape) for own, other in pairs}
+        return map_tensors(lambda tensor: others.get(id(tensor), tensor), output)
+
+    with model.register_forward_hook(exchange):
+        return losses(dict(batch)).flatten()[:1].float(), calls
+
+
+def _sees_padding(*outputs: Tensor, half: bool) -> bool:
+    """Compare the logits with no padding, with padding, and with other values as padding."""
+    alone, padded, refilled = (output[_corner(outputs[0].shape)].float() for output in outputs)
+    same_kernels, other_kernels = rounding_allowed(half)
+    size, by_width = padded.norm(), (alone - padded).norm()
+    if not by_width > 1e-5 * size:
+        return False
+    # Small logits are differences of larger numbers, and carry those numbers' rounding.
+    rounded_as = size.clamp(min=padded.numel() ** 0.5 * (1 if half else 1e-2))
+    by_content = (padded - refilled).norm()
+    return bool(by_width > other_kernels * rounded_as or by_content > same_kernels * size)
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == (2,)
+
+
+def _corner(shape: torch.Size) -> tuple[Any, ...]:
+    """Return the index of as much of the first row as a batch of this shape has."""
+    return 0, *map(slice, shape[1:])
+
+
+def _first_row(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """Return a batch that holds the first row twice, cut to this shape."""
+    return torch.stack([tensor[_corner(shape)]] * 2)
 
 
 def _shapes(batch: Any) -> dict[str, torch.Size]:

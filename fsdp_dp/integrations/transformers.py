@@ -31,7 +31,7 @@ from fsdp_dp.privacy.loader import PrivateLoader
 
 with common.needs_extra("hf"):
     import accelerate  # noqa: F401  (the Trainer asks for it only later)
-    from transformers import Trainer, TrainingArguments
+    from transformers import Trainer, TrainerState, TrainingArguments
 
 # Were one of these renamed, its override would be skipped in silence.
 _OVERRIDDEN = (
@@ -58,6 +58,7 @@ class DPTrainer(Trainer):
     """
 
     is_fsdp_enabled: bool
+    _padding: PaddingCheck | None
 
     def __init__(
         self,
@@ -80,8 +81,12 @@ class DPTrainer(Trainer):
         shard, args.fsdp, args.fsdp_plugin_args = bool(args.fsdp), False, None
         super().__init__(model, args, *others, **options)
         shard, self.is_fsdp_enabled = shard or self.is_fsdp_enabled, False
-        adapter = getattr(model, "active_peft_config", None)
-        if shard and getattr(adapter, "is_prompt_learning", False):
+        if privacy.noise_seed is None and getattr(self.data_collator, "seed", None) is not None:
+            raise ValueError(
+                "with a known seed for its masks, one record visibly shifts those of the others; "
+                "drop the collator's seed"
+            )
+        if shard and model_losses.learns_a_prompt(model):
             raise ValueError("peft cannot save a learnt prompt that is sharded; drop fsdp=True")
         self._parts = args.gradient_accumulation_steps
         self._finished = False
@@ -101,8 +106,8 @@ class DPTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
         if self._finished and self.privacy.target_epsilon and not resume_from_checkpoint:
             raise RuntimeError(
-                "the first train() has spent target_epsilon; to go on, give a new DPTrainer a "
-                "higher one, and engine=trainer.privacy_engine"
+                "the first train() has spent target_epsilon; to go on, resume from its last "
+                "checkpoint in a new DPTrainer, with more steps and a higher target"
             )
         self._parts = self.args.gradient_accumulation_steps
         with self._stating_accumulation(1):  # to the Trainer's loop, a draw is one batch
@@ -159,7 +164,8 @@ class DPTrainer(Trainer):
         getattr(self.optimizer, "train", bool)()  # a schedule-free one has modes
         total = torch.zeros((), device=self.args.device)
         for inputs, size in draw:
-            self._padding.refuse_on_the_left(inputs)
+            if self._padding is not None:
+                self._padding.refuse_on_the_left(inputs)
             losses = self.compute_loss(model, self._prepare_inputs(inputs))
             if losses.shape != (size,):
                 raise UnsupportedModelError(
@@ -256,8 +262,9 @@ class DPTrainer(Trainer):
         with warnings.catch_warnings():
             if target is not None:  # for which the noise is chosen anew
                 warnings.filterwarnings("ignore", "The checkpoint's run had noise multiplier")
-            done = engine.load_checkpoint(_state_in(checkpoint), **self._state())["step"]
+            engine.load_checkpoint(_state_in(checkpoint), **self._state())
         if target is not None:
+            done = TrainerState.load_from_json(Path(checkpoint, "trainer_state.json")).global_step
             delta = self.privacy.target_delta
             common.keep_to_target(engine, self.optimizer, target, delta, max_steps - done)
 
@@ -265,9 +272,10 @@ class DPTrainer(Trainer):
         pass  # wrapping does, a shard at a time
 
     def _check_the_loss(self, loader: DataLoader[Any]) -> None:
-        model, collate = self.model, loader.collate_fn
+        model, collate, random = self.model, loader.collate_fn, RandomState(self.args.device)
 
         def losses(batch: Any) -> Tensor:
+            random.restore()
             return self.compute_loss(model, self._prepare_inputs(batch))
 
         setting = setting_of(model)
@@ -276,10 +284,12 @@ class DPTrainer(Trainer):
         )
         with self._evaluating():
             if not self.compute_loss_func and type(self).compute_loss is DPTrainer.compute_loss:
-                inputs = self._prepare_inputs(collate([loader.dataset[0]]))
+                inputs = self._prepare_inputs(collate([copy.copy(loader.dataset[0])]))
                 model_losses.require_the_models_loss(model, model(**inputs), self._labels(inputs))
-            self._padding = PaddingCheck(loader.dataset, collate)
-            self._padding.refuse_if_seen(losses, half)
+            self._padding = None
+            if self.args.per_device_train_batch_size > 1:  # or no two records meet
+                self._padding = PaddingCheck(loader.dataset, collate)
+                self._padding.refuse_if_seen(model, losses, half)
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -66,6 +66,13 @@ class Ledger:
         paid_at = math.inf if in_doubt else latest.epoch.paid_at
         return draws, Epoch(latest.epoch.order, latest.draw + 1, paid_at)
 
+    def price_of_the_rest(self, sigma: float, steps: int) -> Counter[Gaussian]:
+        """Return no less than so many further steps will be charged, after a resume."""
+        if self.epochs.sample_rate is None and (epoch := self.unfinished) is not None:
+            paid = self.epochs.batches if sigma >= epoch.paid_at else 0
+            steps = max(epoch.start + steps - paid, 0)
+        return self.epochs.price(sigma, steps)
+
     def tally(self, step: Step, plan: Plan) -> Tally:
         """Return this rank's counts. The caller must sum those of all ranks, and `charge` them."""
         sampled = self.epochs.sample_rate is not None

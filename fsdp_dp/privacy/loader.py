@@ -1,5 +1,6 @@
 """The loader that `make_private` returns."""
 
+import copy
 import itertools
 import math
 from collections.abc import Generator, Iterator
@@ -138,4 +139,5 @@ class PrivateLoader(DataLoader[Any]):
 
     def _empty_batch(self) -> Any:
         example = self.dataset[0]
-        return empty_batch(self.collate_fn([example]), self.collate_fn([example, example]))
+        one, two = ([copy.copy(example) for _ in range(n)] for n in (1, 2))  # a collator may pop
+        return empty_batch(self.collate_fn(one), self.collate_fn(two))

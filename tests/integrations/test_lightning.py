@@ -118,3 +118,49 @@ def refusals(folder):
 
 def test_what_it_cannot_follow_is_refused_before_training(pool, tmp_path):
     pool.run(2, refusals, tmp_path)
+
+
+def fit_to_a_target(folder, batch_size, resume=None, **options):
+    import lightning as L
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from fsdp_dp.integrations.lightning import DPStrategy
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).mean()
+
+        def configure_optimizers(self):
+            return f.optimizer_for(self)
+
+    engine, target = PrivacyEngine(accountant="rdp"), {"target_epsilon": 8, "target_delta": 1e-5}
+    with f.as_under_torchrun():
+        L.Trainer(
+            accelerator=device().type,
+            devices=2,
+            strategy=DPStrategy(engine, max_grad_norm=1, **target, **options),
+            max_epochs=2,
+            callbacks=ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+            logger=False,
+            enable_progress_bar=False,
+        ).fit(Module(), DataLoader(torch.ones(24, 2), batch_size), ckpt_path=resume)
+        return engine.accountant.history, engine.get_epsilon(1e-5)
+
+
+def test_a_resume_with_another_batch_size_meets_its_target(pool, tmp_path):
+    pool.run(2, fit_to_a_target, tmp_path, 3)
+    history, epsilon = pool.run(2, fit_to_a_target, tmp_path / "on", 6, tmp_path / "step=4.ckpt")[0]
+    assert [steps for _, _, steps in history] == [4, 2]
+    assert 7.9 < epsilon <= 8
+
+
+def test_the_rest_of_a_paid_epoch_keeps_its_noise(pool, tmp_path):
+    expected = pool.run(2, fit_to_a_target, tmp_path, 3, poisson_sampling=False)
+    for step in (2, 6):
+        saved = tmp_path / f"step={step}.ckpt"
+        actual = pool.run(2, fit_to_a_target, tmp_path / "on", 3, saved, poisson_sampling=False)
+        assert actual == expected

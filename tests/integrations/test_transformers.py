@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 
@@ -8,7 +9,7 @@ import transformers
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
-from fsdp_dp import CheckpointError, UnsupportedModelError, language_model_loss
+from fsdp_dp import CheckpointError, PrivacyEngine, UnsupportedModelError, language_model_loss
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.integrations import model_losses
 from fsdp_dp.integrations.padding import PaddingCheck
@@ -109,13 +110,19 @@ def test_the_key_is_not_the_arguments_seed_and_a_target_is_met(pool, tmp_path):
     assert (first[0]["lm_head.weight"] - second[0]["lm_head.weight"]).abs().mean() > 0.01
 
 
+def after_three_other_steps(folder, **options):
+    engine = PrivacyEngine(accountant="rdp")
+    engine.accountant.load_state_dict({"mechanism": "rdp", "history": [(4.0, 0.1, 3)]})
+    train(folder, "ddp", own={"engine": engine}, max_steps=2, **options)
+
+
 def test_a_resumed_run_that_is_longer_ends_at_its_target(pool, tmp_path):
     options = {"save_strategy": "steps", "save_steps": 2}
     first = {"target_epsilon": 8.0, "accountant": "rdp"}
-    pool.run(2, train, tmp_path, "ddp", privacy=first, max_steps=2, **options)
+    pool.run(2, after_three_other_steps, tmp_path, privacy=first, **options)
     options |= {"privacy": first | {"target_epsilon": 9.0}, "resume": True}
     (_, epsilon, steps), _ = pool.run(2, train, tmp_path, "ddp", **options)[0]
-    assert steps == f.STEPS
+    assert steps == 3 + f.STEPS
     assert 8.9 < epsilon <= 9
 
 
@@ -146,6 +153,13 @@ def refusals(folder):
         prompt = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
         with pytest.raises(ValueError, match="learnt prompt"):
             trainer_for(folder, "fsdp", build=lambda: get_peft_model(f.build(), prompt))
+        seeded = {"data_collator": padded_on("right")}
+        seeded["data_collator"].seed = 42
+        with pytest.raises(ValueError, match="the collator's seed"):
+            trainer_for(folder, "ddp", privacy={"target_epsilon": 8}, own=seeded)
+        limited = {"engine": PrivacyEngine(accountant="rdp", max_epsilon=3, delta=1e-5)}
+        with pytest.raises(ValueError, match="max_epsilon = 3 would end the run"):
+            trainer_for(folder, "ddp", privacy={"target_epsilon": 8}, own=limited).train()
         adafactor = {"optimizer_cls_and_kwargs": (transformers.Adafactor, {})}
         with pytest.raises(ValueError, match="Adafactor cannot step sharded"):
             trainer_for(folder, "fsdp", own=adafactor).train()
@@ -198,6 +212,22 @@ def padding(folder):
 
 def test_padding_lets_no_record_move_the_others(pool, tmp_path):
     pool.run(1, padding, tmp_path)
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_new_head_does_not_hide_that_the_model_sees_padding(masked, half):
+    def losses(batch):
+        with torch.autocast("cpu", enabled=half):
+            logits = model(batch["input_ids"], batch["attention_mask"] if masked else None).logits
+        return logits.float().logsumexp(1)
+
+    torch.manual_seed(0)
+    model = bert("SequenceClassification", initializer_range=0.2).eval()
+    records = [{"input_ids": torch.arange(1, size)} for size in (3, 20)]
+    refusal = pytest.raises(UnsupportedModelError, match="sees how far")
+    with contextlib.nullcontext() if masked else refusal:
+        PaddingCheck(records, padded_on("right")).refuse_if_seen(model, losses, half)
 
 
 def test_left_padding_that_the_first_look_missed_is_refused_in_its_batch():
