@@ -1,6 +1,7 @@
 """Rules that users write for operations of their own."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -52,16 +53,16 @@ def register_rule(operation: Any) -> Callable[[R], R]:
 @functools.cache
 def _make_visible(kind: Any) -> Callable[..., Any]:
     """Let modes see `kind.apply`, as they do torch's own functions."""
-    original = kind.apply.__func__
+    original = inspect.getattr_static(kind, "apply")  # a class method, in Python or in C
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if cls is kind and has_torch_function(tensors):
             return handle_torch_function(run, tensors, *args, **kwargs)
-        return original(cls, *args, **kwargs)
+        return original.__get__(None, cls)(*args, **kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return original(kind, *args, **kwargs)
+        return original.__get__(None, kind)(*args, **kwargs)
 
     kind.apply = classmethod(apply)
     return run
