@@ -7,10 +7,7 @@ schedule and the callbacks count draws, whose number does not depend on the data
 import contextlib
 import copy
 import inspect
-import json
-import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,19 +16,20 @@ from torch.utils.data import DataLoader
 
 from fsdp_dp.clipping.replay import RandomState
 from fsdp_dp.engine import PrivacyEngine
-from fsdp_dp.errors import CheckpointError, UnsupportedModelError
+from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.integrations import common, model_losses
 from fsdp_dp.integrations.padding import PaddingCheck
 from fsdp_dp.integrations.trainer_arguments import PrivacyArguments, check_training_arguments
 from fsdp_dp.parallel.fsdp import fsdp_units
 from fsdp_dp.precision.dtypes import HALF
 from fsdp_dp.precision.models import half_dtype, setting_of
-from fsdp_dp.privacy import record
 from fsdp_dp.privacy.loader import PrivateLoader
 
 with common.needs_extra("hf"):
     import accelerate  # noqa: F401  (the Trainer asks for it only later)
-    from transformers import Trainer, TrainerState, TrainingArguments
+    from transformers import Trainer, TrainingArguments
+
+    from fsdp_dp.integrations.trainer_files import SavingTrainer
 
 # Were one of these renamed, its override would be skipped in silence.
 _OVERRIDDEN = (
@@ -48,7 +46,7 @@ if absent := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
 __all__ = ["DPTrainer", "PrivacyArguments"]
 
 
-class DPTrainer(Trainer):
+class DPTrainer(SavingTrainer):
     """Takes the Trainer's arguments, `privacy`, and a `precision` setting in place of `bf16`.
 
     Batches are Poisson draws of the usual total batch size, and no device gets more than
@@ -184,49 +182,6 @@ class DPTrainer(Trainer):
             logs["epsilon"] = self._logged[1]
         super().log(logs, *args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model whole, with `privacy.json` once it has trained. All ranks call this."""
-        folder, args = Path(output_dir or self.args.output_dir), self.args
-        state = common.gathered(self.model.state_dict(), args.should_save)
-        if args.should_save:
-            with self._stating_accumulation(self._parts):
-                self._save(str(folder), state_dict=state)
-            self._write_record(folder)
-        if args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """Write the card with the guarantee, and without the losses, which have no noise."""
-        logs, self.state.log_history = self.state.log_history, []
-        try:
-            super().create_model_card(*args, **kwargs)
-        finally:
-            self.state.log_history = logs
-        if self.is_world_process_zero() and (found := self._record()):
-            with Path(self.args.output_dir, "README.md").open("a", encoding="utf-8") as card:
-                card.write(f"\n{record.as_markdown(found)}\n")
-
-    def _record(self) -> dict[str, Any] | None:
-        engine = self.privacy_engine
-        return engine.privacy_record(self.privacy.target_delta) if len(engine.accountant) else None
-
-    def _write_record(self, folder: str | Path) -> None:
-        if found := self._record():
-            Path(folder, "privacy.json").write_text(json.dumps(found, indent=2) + "\n")
-
-    def _push_from_checkpoint(self, folder: str) -> None:
-        if self.is_world_process_zero():  # the weights are about to be copied there
-            self._write_record(self.args.output_dir)
-        super()._push_from_checkpoint(folder)
-
-    @contextlib.contextmanager
-    def _stating_accumulation(self, steps: int) -> Iterator[None]:
-        before, self.args.gradient_accumulation_steps = self.args.gradient_accumulation_steps, steps
-        try:
-            yield
-        finally:
-            self.args.gradient_accumulation_steps = before
-
     def _prepare_for_training(
         self, max_steps: int, loader: DataLoader[Any], checkpoint: str | None
     ) -> tuple[nn.Module, "_Draws"]:
@@ -256,17 +211,6 @@ class DPTrainer(Trainer):
         handler.optimizer, handler.lr_scheduler = self.optimizer, self.lr_scheduler
         handler.train_dataloader = draws = _Draws(private)
         return self.model, draws
-
-    def _resume(self, checkpoint: str, max_steps: int) -> None:
-        engine, target = self.privacy_engine, self.privacy.target_epsilon
-        with warnings.catch_warnings():
-            if target is not None:  # for which the noise is chosen anew
-                warnings.filterwarnings("ignore", "The checkpoint's run had noise multiplier")
-            engine.load_checkpoint(_state_in(checkpoint), **self._state())
-        if target is not None:
-            done = TrainerState.load_from_json(Path(checkpoint, "trainer_state.json")).global_step
-            delta = self.privacy.target_delta
-            common.keep_to_target(engine, self.optimizer, target, delta, max_steps - done)
 
     def _move_model_to_device(self, *_: Any) -> None:
         pass  # wrapping does, a shard at a time
@@ -309,29 +253,6 @@ class DPTrainer(Trainer):
     def _labels(self, inputs: Any) -> dict[str, Tensor]:
         return {name: inputs[name] for name in self.label_names or ["labels"] if name in inputs}
 
-    def _state(self) -> dict[str, Any]:
-        return {"module": self.model, "optimizer": self.optimizer, "schedulers": self.lr_scheduler}
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self.privacy_engine.save_checkpoint(Path(output_dir) / common.FOLDER, **self._state())
-
-    def _save_rng_state(self, *_: Any) -> None:
-        pass  # it would show the draws' sizes; a seeded engine saves it encrypted
-
-    _load_rng_state = _save_rng_state
-
-    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
-        _state_in(checkpoint)  # which is loaded once the optimizer exists
-
-    def _load_best_model(self) -> None:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This engine counts")  # the later steps stay in ε
-            folder = _state_in(self.state.best_model_checkpoint)
-            self.privacy_engine.load_checkpoint(folder, module=self.model)
-
-    def get_resumed_dataloader(self, loader: Any, *_: Any) -> Any:
-        return loader  # it goes on where the checkpoint was
-
     def floating_point_ops(self, draw: Any) -> int:
         return 0  # the count would show the draws' sizes
 
@@ -357,15 +278,6 @@ class _Draws:
 
     def __iter__(self) -> Iterator[list[tuple[Any, int]]]:
         return self._loader.by_draw()
-
-
-def _state_in(checkpoint: str) -> Path:
-    if not (folder := Path(checkpoint) / common.FOLDER).is_dir():
-        raise CheckpointError(
-            f"{checkpoint} holds no privacy account, so a resumed ε would be too low; resume from "
-            "a checkpoint that DPTrainer saved without save_only_model"
-        )
-    return folder
 
 
 def _as_tuple(outputs: Any) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_dp import CheckpointError, PrivacyEngine, UnsupportedModelError, language_model_loss
 from fsdp_dp.figures import rounded_up
-from fsdp_dp.integrations import model_losses
+from fsdp_dp.integrations import common, model_losses
 from fsdp_dp.integrations.padding import PaddingCheck
 from tests.support import frameworks as f
 from tests.support import models
@@ -172,6 +173,13 @@ def test_what_would_change_the_mechanism_is_refused(pool, tmp_path):
     pool.run(2, refusals, tmp_path)
 
 
+def test_ranks_that_the_arguments_do_not_count_are_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    common.require_all_ranks(2, "TrainingArguments", "use_cpu=True")
+    with pytest.raises(ValueError, match=r"counts 1 of the 2 processes.*use_cpu=True"):
+        common.require_all_ranks(1, "TrainingArguments", "use_cpu=True")
+
+
 def padded_on(side, width=None):
     def collate(records):
         rows = [record["input_ids"] for record in records]
@@ -246,7 +254,9 @@ def published(folder):
 
     def stated():
         dist.barrier()
-        return json.loads((folder / "privacy.json").read_text())["epsilon"]
+        epsilon = json.loads((folder / "privacy.json").read_text())["epsilon"]
+        dist.barrier()  # before the first rank writes it again
+        return epsilon
 
     with f.as_under_torchrun():
         seen, options = [], {"eval_strategy": "steps", "eval_steps": 2}
@@ -271,6 +281,9 @@ def published(folder):
         third = trainer_for(folder, "ddp", privacy={"target_epsilon": 12}, max_steps=1, **going_on)
         assert 11.9 < third.train().metrics["epsilon"] <= 12
         assert len(first.privacy_engine.accountant) == 4
+        with mock.patch.object(transformers.Trainer, "_push_from_checkpoint"):
+            third._push_from_checkpoint(folder)
+        assert 11.9 < stated() <= 12
         with pytest.raises(RuntimeError, match="has spent target_epsilon"):
             third.train()
 
