@@ -14,6 +14,7 @@ from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import CheckpointError
 from fsdp_dp.integrations import common
 from fsdp_dp.integrations.trainer_arguments import PrivacyArguments
+from fsdp_dp.parallel.fsdp import fsdp_units
 from fsdp_dp.privacy import record
 
 
@@ -32,6 +33,8 @@ class SavingTrainer(Trainer):
             with self._stating_accumulation(self._parts):
                 self._save(str(folder), state_dict=state)
             self._write_record(folder)
+        if list(fsdp_units(self.model)):  # or a rank that fails as it exits would end the writer
+            self.accelerator.wait_for_everyone()
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 

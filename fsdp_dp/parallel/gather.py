@@ -1,6 +1,8 @@
 """How FSDP2 cuts a tensor, and how to put it together again."""
 
 import math
+import time
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -8,6 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 # How FSDP2 and HSDP place a parameter.
 BY_ROWS = ((Shard(0),), (Replicate(), Shard(0)))
+
+_SLOW_TO_FREE = 2**20  # elements
 
 
 def rows_per_shard(rows: int, shards: int) -> int:
@@ -33,5 +37,10 @@ def whole(tensor: Tensor) -> Tensor:
     rows = rows_per_shard(len(tensor), group.size())
     parts = local.new_zeros(group.size(), rows, *tensor.shape[1:])
     parts[group.rank(), : len(local)] = local
-    dist.all_gather(list(parts), parts[group.rank()].clone(), group)
+    work: Any = dist.all_gather(list(parts), parts[group.rank()].clone(), group, async_op=True)
+    work.wait()
+    if parts.is_cpu and parts.numel() > _SLOW_TO_FREE:
+        # Let gloo's thread drop `work` before this one does. Were it still freeing the buffers as
+        # Python exits, it would abort the process.
+        time.sleep(0.005)
     return parts.flatten(0, 1)[: len(tensor)]

@@ -88,6 +88,19 @@ def test_other_wrappers_give_the_weights_of_one_process(pool, way):
         torch.testing.assert_close(actual, script(PrivacyEngine()), atol=1e-5, rtol=0)
 
 
+def reduces_only_while_plain():
+    model = DistributedDataParallel(nn.Linear(2, 1).to(device()))
+    privatise(model)
+    assert not model.require_backward_grad_sync
+    x = torch.full((1, 2), float(dist.get_rank()), device=device())
+    model.to_standard_module()(x).backward()
+    return model.module.weight.grad.tolist()
+
+
+def test_stock_ddp_reduces_again_once_the_model_is_plain(pool):
+    assert pool.run(2, reduces_only_while_plain) == [[[0.5, 0.5]]] * 2
+
+
 @pytest.mark.parametrize("wrap_model", [True, False])
 def test_the_model_can_be_made_plain_again(wrap_model):
     model, x, y = models.mlp()
