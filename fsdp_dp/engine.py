@@ -36,6 +36,7 @@ from fsdp_dp.optimizer import (
     PrivateOptimizer,
     adopt_account,
     check_optimizer,
+    mechanism_behind,
     refuse_unusable,
 )
 from fsdp_dp.parallel.fsdp import allow_mixed_dtypes
@@ -276,7 +277,9 @@ class PrivacyEngine:
 
         After `epochs` passes over the loader, or else `steps` optimizer steps, the engine's total ε
         at `target_delta` is at most `target_epsilon`. `optimizer.noise_multiplier` shows the
-        choice. The other arguments are those of `make_private`.
+        choice. If those steps cost more than planned, `optimizer.step()` raises
+        `BudgetExhaustedError` in place of the one that would pass the target. The other arguments
+        are those of `make_private`.
         """
         target = check.positive("target_epsilon", target_epsilon)
         delta = check.probability("target_delta", target_delta)
@@ -302,14 +305,20 @@ class PrivacyEngine:
         sigma = accountants.calibrate_the_rest(
             target, delta, self._accountant, self._account.history, lambda s: epoch.price(s, total)
         )
-        return self.make_private(
+        sigma = layout.ranks.first_ranks_number(sigma)
+        private = self.make_private(
             module=module,
             data_loader=data_loader,
-            noise_multiplier=layout.ranks.first_ranks_number(sigma),
+            noise_multiplier=sigma,
             poisson_sampling=poisson_sampling,
             sample_rate=sample_rate,
             **arguments,
         )
+        mechanism = mechanism_behind(private[1])
+        assert mechanism is not None
+        budget = Budget(target, delta, self._accountant)
+        mechanism.ledger.hold_to(budget, epoch.price(sigma, total), total)
+        return private
 
     def get_epsilon(self, delta: float, *, accept_approximate_epsilon: bool = False) -> float:
         """Return an upper bound on ε at `delta` for all steps so far. Any rank may ask, alone.

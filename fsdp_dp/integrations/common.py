@@ -27,6 +27,7 @@ from fsdp_dp.parallel.fsdp import FSDP2Wrapper
 from fsdp_dp.precision.models import set_up_whole, setting_of
 from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy.accounting import accountants
+from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.trees import map_tensors
 
@@ -115,6 +116,9 @@ def keep_to_target(
     if steps > 0 and not stays:
         sigma = accountants.calibrate_the_rest(target, delta, accountant, history, price)
         mechanism.set_noise_multiplier(mechanism.layout.ranks.first_ranks_number(sigma))
+    if steps > 0:
+        budget = Budget(target, delta, accountant)
+        ledger.hold_to(budget, price(mechanism.plan.noise_multiplier), steps)
 
 
 def enlarged(loader: DataLoader[Any], parts: int, devices: int) -> DataLoader[Any]:

@@ -41,6 +41,11 @@ class Account:
         return self._steps_by_engine.total()
 
     @property
+    def loaded_steps(self) -> int:
+        """The number of steps that other engines took."""
+        return self.steps - self._steps_by_engine[self.engine]
+
+    @property
     def unit(self) -> str:
         return self.settings.get("unit", "record")
 

@@ -6,7 +6,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from fsdp_dp.privacy.accounting.account import UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.accounting.history import Gaussian, History
+from fsdp_dp.privacy.accounting.target import Target
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.sampling.epochs import Epochs
 from fsdp_dp.privacy.sampling.matching import Epoch, Matcher, MicroBatch, Step
@@ -26,6 +28,7 @@ class Ledger:
 
     def __init__(self, epochs: Epochs, account: Account, ranks: int, max_size: int | None) -> None:
         self.epochs, self.account, self._ranks = epochs, account, ranks
+        self.target: Target | None = None
         self.limit_batches(max_size)
         self.resume(None)
 
@@ -73,6 +76,10 @@ class Ledger:
             steps = max(epoch.start + steps - paid, 0)
         return self.epochs.price(sigma, steps)
 
+    def hold_to(self, target: Budget, price: History, steps: int) -> None:
+        """Keep the next `steps` steps within `target`, which `price` was found to meet."""
+        self.target = Target(target, self.account, price, steps)
+
     def tally(self, step: Step, plan: Plan) -> Tally:
         """Return this rank's counts. The caller must sum those of all ranks, and `charge` them."""
         sampled = self.epochs.sample_rate is not None
@@ -110,7 +117,11 @@ class Ledger:
         }
         users = self.epochs.users
         unit = {"unit": "user" if users else "record", "max_records_per_user": users and users.cap}
+        if self.target is not None:
+            self.target.admit(cost)
         self.account.charge(cost, {"sampler": sampler, **settings, **unit})
+        if self.target is not None:
+            self.target.count_step()
         for epoch in unpaid:
             epoch.paid_at = sigma
         if total.unknown:
