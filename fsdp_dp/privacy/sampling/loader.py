@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from fsdp_dp.identity import identity_of
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.keys import Key
+from fsdp_dp.privacy.sampling import cuts
 from fsdp_dp.privacy.sampling.empty_batch import empty_batch
 from fsdp_dp.privacy.sampling.matching import Epoch, MicroBatch
 from fsdp_dp.privacy.sampling.row_order import KeepingOrder, prints_of
@@ -75,14 +76,20 @@ class PrivateLoader(DataLoader[Any]):
         return self._ledger.epochs.batches
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self.epoch()
+
+    def epoch(self, length: int | None = None) -> Iterator[Any]:
+        """Yield an epoch. With a `length`, cut its draws finer to give so many micro-batches."""
         epoch = self._ledger.unfinished or Epoch(self._sampler.choose_order())
         self._ledger.unfinished, start = None, epoch.start
         try:
             while start < len(self):
-                start = yield from self._read(epoch, start)
+                start = yield from self._read(epoch, start, 0 if start else length or 0)
             epoch.exhausted = True
         finally:
             epoch.closed = True
+            if length is None and self._ledger.max_size and not epoch.exhausted:
+                self._report_stopping_at_len(epoch)
 
     def by_draw(self) -> Iterator[list[tuple[Any, int]]]:
         """Yield all of a draw's micro-batches at once, each with its number of examples."""
@@ -99,10 +106,10 @@ class PrivateLoader(DataLoader[Any]):
             "a private loader holds the sampling key; use engine.save_checkpoint to resume it"
         )
 
-    def _read(self, epoch: Epoch, start: int) -> Generator[Any, None, int]:
+    def _read(self, epoch: Epoch, start: int, length: int) -> Generator[Any, None, int]:
         """Yield batches from `start` on, until another loop takes one. Return where that was."""
         ahead, here = itertools.tee(
-            self._micro_batches(epoch, start, self._sampler.shares(epoch.order, start))
+            self._micro_batches(epoch, start, self._sampler.shares(epoch.order, start), length)
         )
         self._feed.indices, self._newest = (indices for _, indices in ahead if indices), epoch
         seed = self._worker_key.derive(str(self._ledger.account.steps)).secret[:7]
@@ -121,21 +128,41 @@ class PrivateLoader(DataLoader[Any]):
             self._ledger.matcher.hand_out(
                 micro_batch._replace(identity=identity_of(batch), rows=rows)
             )
+            epoch.handed_out += 1
+            epoch.draws_handed_out += micro_batch.part + 1 == micro_batch.parts
             yield batch
         return len(self)
 
     def _micro_batches(
-        self, epoch: Epoch, start: int, shares: Iterator[Share]
+        self, epoch: Epoch, start: int, shares: Iterator[Share], length: int
     ) -> Iterator[tuple[MicroBatch, list[int]]]:
-        for draw, (share, largest, number) in enumerate(shares, start):
-            users, size = self._ledger.epochs.users, self._ledger.max_size
-            most = size and size // (users.cap if users else 1)  # units
-            parts = max(self.least_parts, math.ceil(largest / most) if most else 1)
+        users, finer = self._ledger.epochs.users, self._finer_parts(epoch, length)
+        for draw, (share, largest, number, _) in enumerate(shares, start):
+            parts = max(self._parts(largest), finer[draw] if finer else 1)
             for part in range(parts):
                 units = share[len(share) * part // parts : len(share) * (part + 1) // parts]
                 indices = [index for unit in units for index in unit]
                 people = tuple(map(len, units)) if users else ()
                 yield MicroBatch(epoch, draw, number, part, parts, len(indices), people), indices
+
+    def _parts(self, largest: int) -> int:
+        users, size = self._ledger.epochs.users, self._ledger.max_size
+        most = size and size // (users.cap if users else 1)  # units
+        return max(self.least_parts, math.ceil(largest / most) if most else 1)
+
+    def _finer_parts(self, epoch: Epoch, length: int) -> list[int]:
+        """Return each draw's parts in an epoch of `length`, with no rank's part newly empty."""
+        if not length:
+            return []
+        sizes = [(s.largest, s.smallest) for s in self._sampler.shares(epoch.order, 0)]
+        parts = [self._parts(largest) for largest, _ in sizes]
+        return cuts.spread(parts, [smallest for _, smallest in sizes], length)
+
+    def _report_stopping_at_len(self, epoch: Epoch) -> None:
+        unused = sum(batch.epoch is epoch for batch in self._ledger.matcher.waiting)
+        stopped = len(self) in (epoch.handed_out, epoch.handed_out - unused)
+        if stopped and epoch.start + epoch.draws_handed_out < len(self):
+            cuts.warn_of_stopping_at_len(len(self))
 
     def _empty_batch(self) -> Any:
         example = self.dataset[0]

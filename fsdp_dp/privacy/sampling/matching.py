@@ -29,6 +29,8 @@ class Epoch:
     order: Any  # see `Sampler.choose_order`
     start: int = 0  # its first batch, if it was resumed
     paid_at: float = math.inf  # the noise multiplier at which its fixed batches are charged
+    handed_out: int = 0  # micro-batches
+    draws_handed_out: int = 0  # to their last micro-batch
     trained_on: bool = False
     exhausted: bool = False
     closed: bool = False  # exhausted, or left

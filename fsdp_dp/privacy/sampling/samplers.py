@@ -22,6 +22,7 @@ class Share(NamedTuple):
     units: list[list[int]]  # the examples of each person, or else each example alone
     largest: int  # the most units that any rank has
     number: int  # names the batch, with its place in the epoch; the same on every rank
+    smallest: int  # the fewest units that any rank has
 
 
 class Sampler(Protocol):
@@ -59,7 +60,8 @@ class PoissonSampler:
         drawn = draw(self._key, number, self._epochs.data_size, self._epochs.sample_rate)
         mine, users = drawn[self._ranks.index :: self._ranks.size].tolist(), self._epochs.users
         units = [users.records_of(i, self._key, number) if users else [i] for i in mine]
-        return Share(units, math.ceil(len(drawn) / self._ranks.size), number)
+        each = len(drawn) / self._ranks.size
+        return Share(units, math.ceil(each), number, math.floor(each))
 
 
 class FixedSampler:
@@ -85,7 +87,7 @@ class FixedSampler:
             indices.set_epoch(number := order)
         batches = BatchSampler(indices, self._batcher.batch_size, self._batcher.drop_last)
         return (
-            Share([[i] for i in batch], len(batch), number)
+            Share([[i] for i in batch], len(batch), number, len(batch))
             for batch in itertools.islice(batches, start, None)
         )
 
