@@ -12,6 +12,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from fsdp_dp.compat.validator import ModuleValidator
 from fsdp_dp.criterion import PrivateCriterion, criterion_to_return
 from fsdp_dp.explain import describe
 from fsdp_dp.mechanism import Mechanism, require_earlier_steps
+from fsdp_dp.non_private import non_private
 from fsdp_dp.optimizer import (
     PrivateOptimizer,
     adopt_account,
@@ -87,6 +89,7 @@ class PrivacyEngine:
         self._account.caveats.update(() if secure_mode else [SEEDED])
         self._warned_of_seed = False
         self._latest: tuple[weakref.ref[Mechanism], str] | None = None
+        self._mechanisms: list[weakref.ref[Mechanism]] = []  # in the same order on all ranks
         # From checkpoints that were loaded into modules before they were made private.
         self._loaded: weakref.WeakKeyDictionary[nn.Module, Progress] = weakref.WeakKeyDictionary()
 
@@ -249,6 +252,7 @@ class PrivacyEngine:
         if (progress := self._loaded.pop(module, None)) is not None:
             progress.resume(mechanism, self._key.for_generators())
         self._latest = (weakref.ref(mechanism), clipping)
+        self._mechanisms.append(weakref.ref(mechanism))
 
         private = PrivateOptimizer(optimizer, mechanism)
         draws = PoissonSampler(key.derive("sampling"), account, epochs, ranks)
@@ -319,6 +323,15 @@ class PrivacyEngine:
         budget = Budget(target, delta, self._accountant)
         mechanism.ledger.hold_to(budget, epoch.price(sigma, total), total)
         return private
+
+    def non_private(self) -> AbstractContextManager[None]:
+        """Return a context in which this engine's models are ordinary ones, for public data.
+
+        A backward leaves plain gradients in `grad`, averaged over the ranks. Any optimizer applies
+        them, the private one too, and nothing is charged. None of them reaches a private update.
+        Ranks that train there all enter together, and not between the micro-batches of a draw.
+        """
+        return non_private(filter(None, (reference() for reference in self._mechanisms)))
 
     def get_epsilon(self, delta: float, *, accept_approximate_epsilon: bool = False) -> float:
         """Return an upper bound on ε at `delta` for all steps so far. Any rank may ask, alone.

@@ -1,7 +1,10 @@
 """The optimizer that `make_private` returns."""
 
+import contextlib
+import functools
 import inspect
 import json
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +13,7 @@ from torch.optim import Optimizer
 
 from fsdp_dp import check, missing, torch_compat
 from fsdp_dp.mechanism import Mechanism, changed_mid_draw
+from fsdp_dp.non_private import is_in_use
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy.accounting.account import Account
@@ -28,6 +32,9 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
     def __init__(self, optimizer: Optimizer, mechanism: Mechanism) -> None:
         self.original_optimizer, self._mechanism = optimizer, mechanism
         self._rates_in_draw: list[float] | None = None
+        with contextlib.suppress(AttributeError):  # a wrapper may have skipped `Optimizer.__init__`
+            hook = functools.partial(_refuse_step_past_the_sum, weakref.ref(mechanism))
+            optimizer.register_step_pre_hook(hook)
 
     @property
     def noise_multiplier(self) -> float:
@@ -68,11 +75,17 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         return self._mechanism.clipper.dropped.fraction
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply the noised sum, unless the draw has further micro-batches."""
+        """Apply the noised sum, unless the draw has further micro-batches.
+
+        Under `engine.non_private()`, apply the plain gradients instead, and charge nothing.
+        """
         loss, layout = None, self._mechanism.layout
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if not self._mechanism.hooks.private:
+            self._step_on_plain_gradients()
+            return loss
         check_optimizer(self.original_optimizer, layout)
         adopt_account(self.param_groups, self._mechanism.ledger.account)
         rates = [float(group.get("lr") or 0) for group in self.param_groups]
@@ -87,6 +100,14 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
                     piece.parameter.grad = piece.parameter.grad.to_sparse(1)
         self.original_optimizer.step()
         return loss
+
+    def _step_on_plain_gradients(self) -> None:
+        if self._mechanism.ledger.matcher.mid_step:
+            raise RuntimeError(
+                "optimizer.step() under non_private() or disable_hooks() applies plain gradients, "
+                "but a private backward is waiting for its step; take that step first, outside"
+            )
+        self.original_optimizer.step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the last step's noised gradients. The sum for the coming step is out of reach."""
@@ -131,6 +152,17 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a private optimizer holds the noise key; use engine.save_checkpoint")
+
+
+def _refuse_step_past_the_sum(reference: "weakref.ref[Mechanism]", *_: Any) -> None:
+    """Raise if the wrapped optimizer steps while a clipped sum waits, of which it sees nothing."""
+    if (mechanism := reference()) is None or not is_in_use(mechanism):
+        return
+    if mechanism.hooks.private and mechanism.ledger.matcher.mid_step:
+        raise RuntimeError(
+            "step() was called on the optimizer that was passed to make_private, which gets no "
+            "gradients from a private backward; step the optimizer that make_private returned"
+        )
 
 
 def mechanism_behind(optimizer: Optimizer | None) -> Mechanism | None:

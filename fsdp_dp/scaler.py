@@ -62,6 +62,11 @@ class GradScaler:
         mechanism = _require_private(optimizer)
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
+        if not mechanism.hooks.private:
+            raise RuntimeError(
+                "fsdp_dp.GradScaler unscales only private gradients; under non_private(), use "
+                "torch.amp.GradScaler with optimizer.original_optimizer"
+            )
         with mechanism.counting_overflows(self._counts):
             return optimizer.step(*args, **kwargs)
 

@@ -185,6 +185,11 @@ def in_a_backward() -> bool:
     return running_backward() != -1
 
 
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Have `callback` called when the running backward has accumulated all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without the Python around it and around `function.backward`.
 
@@ -214,6 +219,13 @@ def _parameter_groups(modules: Iterable[Any]) -> list[Any]:
         several = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one, or none
         groups += filter(None, [state._fsdp_param_group] if several is None else several)
     return groups
+
+
+def gathered_parameters(modules: Iterable[Any]) -> list[Tensor]:
+    """Return the objects that these FSDP2 modules have so far put in their shards' place."""
+    entries = (entry for group in _parameter_groups(modules) for entry in group.fsdp_params)
+    found = (getattr(entry, "_unsharded_param", None) for entry in entries)
+    return [parameter for parameter in found if parameter is not None]
 
 
 def hide_gathers(modules: Iterable[Any], mode: TorchFunctionMode) -> Callable[[], None]:

@@ -17,8 +17,8 @@ PACKAGE = ROOT / "fsdp_dp"
 
 # Each may import only from those before it, and from the helpers, which are all other modules.
 LAYERS = [
-    *("precision", "parallel", "privacy", "clipping", "mechanism", "optimizer", "criterion"),
-    *("scaler", "losses", "explain", "checkpoint", "compat", "engine", "verification"),
+    *("precision", "parallel", "privacy", "clipping", "mechanism", "non_private", "optimizer"),
+    *("criterion", "scaler", "losses", "explain", "checkpoint", "compat", "engine", "verification"),
     *("padding", "integrations", "job"),
 ]
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -188,3 +189,24 @@ def test_the_calls_for_every_layer():
         without_a_version = torch.zeros(1)
     assert tensor.tolist() == [1, 1]
     assert torch_compat.versions([tensor, without_a_version]) == [1, 0]
+
+
+def test_a_callback_runs_when_the_backward_has_ended():
+    first, last, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    last.register_hook(lambda _: torch_compat.after_this_backward(lambda: seen.append(first.grad)))
+    (first.mul(2).mul(3) * last).backward()
+    assert seen == [6]
+
+
+def gathered_objects():
+    model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+    model.unshard()
+    return list(map(id, torch_compat.gathered_parameters([model]))), [
+        id(model.weight),
+        id(model.bias),
+    ]
+
+
+def test_fsdp_shows_the_parameters_that_it_has_gathered(pool):
+    for found, expected in pool.run(2, gathered_objects):
+        assert found == expected

@@ -14,6 +14,8 @@ from fsdp_dp.clipping.forward.call import OutputGradients
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.closing_hooks import register_closing_hook
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.parallel.plain import PlainAveraging
+from fsdp_dp.trees import tensors_in
 
 
 class Phase(enum.Enum):
@@ -28,7 +30,8 @@ class Phase(enum.Enum):
 class ModelHooks:
     """Sends the model's calls to `recorder`, and its outputs' gradients to `clipper`.
 
-    The model keeps this object alive, and with it the `owner`, which is never called.
+    The model keeps this object alive, and with it the `owner`, which is never called. While it is
+    not `private`, the model's calls pass through, and its parameters get plain gradients.
     """
 
     def __init__(self, recorder: ForwardRecorder, clipper: Clipper, owner: object) -> None:
@@ -36,6 +39,7 @@ class ModelHooks:
         self.boundary = OutputBoundary(self._on_backward, clipper.scale)
         self._phase, self._outer_phase = Phase.IDLE, Phase.IDLE
         model = recorder.model
+        self.private, self._averaging = True, PlainAveraging(model, recorder.layout.ranks)
         # FSDP2 gathers weights and casts inputs between the first two.
         self._handles: list[Any] = [
             model.register_forward_pre_hook(_Hook(self._on_call), with_kwargs=True, prepend=True),
@@ -46,11 +50,39 @@ class ModelHooks:
 
     def detach(self) -> None:
         """Leave the model as it was."""
+        self.make_private(with_all_ranks=False)
         self.recorder.detach()
         for handle in self._handles:
             handle.remove()
 
+    def make_ordinary(self) -> None:
+        """Stop being `private`. The clipped sum of a step that is under way is kept apart."""
+        if self._phase is not Phase.IDLE:
+            raise RuntimeError(
+                "non_private() or disable_hooks() came inside the model's forward or backward; "
+                "put it around both"
+            )
+        if self.private:
+            self.clipper.before_forward()  # a second run needs the weights as they are
+            self._switch(False)
+            self._averaging.start()
+
+    def make_private(self, with_all_ranks: bool = True) -> None:
+        """Undo `make_ordinary`. Plain gradients stay in `grad` until an update replaces them."""
+        if not self.private:
+            self._averaging.stop()
+            self._switch(True)
+            if with_all_ranks:
+                self._averaging.share_buffers()
+
+    def _switch(self, private: bool) -> None:
+        recorder = self.recorder
+        self.private = recorder.blocks.active = recorder.parameters.refusing = private
+        recorder.layout.reshard()
+
     def _on_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self.private:
+            return
         if torch.compiler.is_dynamo_compiling() and (torch.is_grad_enabled() or model.training):
             compiled.refuse_compiled_call()
         replay = self.recorder.replaying
@@ -65,7 +97,7 @@ class ModelHooks:
         self._outer_phase, self._phase = self._phase, Phase.REPLAY if replay else Phase.FORWARD
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        return self.recorder.begin(args, kwargs)
+        return self.recorder.begin(args, kwargs) if self.private else None
 
     def _close(self, *_: Any) -> None:
         """End a call, however it has ended."""
@@ -74,6 +106,8 @@ class ModelHooks:
             self.recorder.stop()
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
+        if not self.private:
+            return self._note_shape(args, output)
         if self.recorder.replaying:
             return self.recorder.finish_replay(output)
         forward = self.recorder.finish(output)
@@ -82,7 +116,18 @@ class ModelHooks:
             output = self.boundary.attach(output, forward.call)
         return forward.as_returned(output)
 
+    def _note_shape(self, args: Any, output: Any) -> None:
+        """Let the criterion tell the examples from their tokens, as it does in an evaluation."""
+        axes = self.recorder.axes
+        output = axes.of("outputs", output, axes.of_arguments(args).examples).forth(output)
+        self.recorder.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
+
     def _on_backward(self, output_grads: list[OutputGradients]) -> None:
+        if not self.private:
+            raise RuntimeError(
+                "the model's forward was private, but its backward runs under non_private() or "
+                "disable_hooks(); put both inside, or both outside"
+            )
         if torch.compiler.is_dynamo_compiling():
             compiled.refuse_compiled_call()
         before, self._phase = self._phase, Phase.BACKWARD

@@ -34,6 +34,7 @@ class Blocks:
         self._show_gathers = torch_compat.hide_gathers(blocks, interceptor)
         self._arguments: list[Tensor] = []
         self._replaying = False
+        self.active = True  # False while the model is ordinary
         self._hooks = []
         for block in blocks:
             self._hooks += [
@@ -58,12 +59,16 @@ class Blocks:
             hook.remove()
 
     def _arrive(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self.active:
+            return
         with torch_compat.unwatched():
             arguments = tensors_in((args, kwargs))
             self.lockstep.enter(block, arguments)  # which may call other blocks first
             self._arguments = arguments
 
     def _enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self.active:
+            return
         arguments, self._arguments = self._arguments, []
         with torch_compat.unwatched():
             self._parameters.follow(block)
@@ -75,10 +80,14 @@ class Blocks:
                     self._provenance.carry(before, after)
 
     def _finish(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not self.active:
+            return None
         with torch_compat.unwatched():
             return self.lockstep.finish(module, output)
 
     def _depart(self, block: nn.Module, args: Any, output: Any) -> Any:
+        if not self.active:
+            return None
         with torch_compat.unwatched():
             self.lockstep.tie(block, output)
             if self._replaying:  # FSDP2 takes a forward inside a backward for a recomputation

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,19 @@ _STATE, _TRAINABLE = (
     operator.attrgetter("requires_grad", "dtype"),
     operator.attrgetter("requires_grad"),
 )
+_WRAPPER = """\
+If the loop calls the model's methods or parts, move those calls into one module:
+
+    class Step(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            z = self.model.encode(x)  # your own calls
+            return self.model.decode(z), z  # every tensor that the loss needs
+
+Give Step(model) to make_private, and to DPDDP or FSDP2Wrapper before it, and call that."""
 
 
 class _Seen(NamedTuple):
@@ -36,6 +50,7 @@ class Parameters:
         self, model: nn.Module, provenance: Provenance, guard: StateGuard, sharded: bool
     ) -> None:
         self._provenance, self._guard, self._sharded = provenance, guard, sharded
+        self.refusing = True  # False while the model is ordinary
         self._stored = dict(model.named_parameters())
         names = {parameter: name for name, parameter in self._stored.items()}
         self.shapes = {name: parameter.shape for name, parameter in self._stored.items()}
@@ -68,6 +83,10 @@ class Parameters:
     def device(self) -> torch.device | None:
         """Where an unsharded model now lies. It may have moved since `make_private`."""
         return None if self._sharded else next(iter(self._stored.values())).device
+
+    @property
+    def expects_gradients(self) -> bool:
+        return self._provenance.gradients_expected or not self.refusing
 
     def leaves(self) -> list[Tensor]:
         """Return all objects that stand, or have stood, for a trainable parameter."""
@@ -125,7 +144,7 @@ class Parameters:
             self._provenance.add(parameter, lasting=True)
             return
         self._provenance.add_parameter(name, parameter)
-        hook = functools.partial(_refuse_stray_gradient, self._provenance, name)
+        hook = functools.partial(_refuse_stray_gradient, weakref.ref(self), name)
         self._hooks.append(parameter.register_hook(unserializable_hook(hook)))
         self._hooked[id(parameter)] = (name, parameter)
 
@@ -141,11 +160,14 @@ def still_sharded(name: str) -> UnsupportedModelError:
     )
 
 
-def _refuse_stray_gradient(provenance: Provenance, name: str, gradient: Any) -> None:
-    if gradient is not None and not provenance.gradients_expected:
-        raise UnsupportedModelError(
-            f"{name} gets a gradient other than through the output of a call of the model, so it "
-            "cannot be split by example. Use it only inside model(...), or freeze it with "
-            "requires_grad_(False). For a penalty on the weights, use the optimizer's "
-            "weight_decay, and for a checkpoint of your own, torch.utils.checkpoint"
-        )
+def _refuse_stray_gradient(owner: "weakref.ref[Parameters]", name: str, gradient: Any) -> None:
+    parameters = owner()
+    if gradient is None or parameters is None or parameters.expects_gradients:
+        return
+    raise UnsupportedModelError(
+        f"{name} gets a gradient other than through the output of a call of the model, so it "
+        "cannot be split by example. Use it only inside model(...), or freeze it with "
+        "requires_grad_(False). For a penalty on the weights, use the optimizer's "
+        "weight_decay, and for a checkpoint of your own, torch.utils.checkpoint. For public data, "
+        f"put both forward and backward under engine.non_private(). {_WRAPPER}"
+    )
