@@ -1,9 +1,11 @@
 """The accountants, against published values, dp-accounting and a closed form."""
 
+import functools
 import math
 
 import dp_accounting
 import pytest
+from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
@@ -56,6 +58,38 @@ def test_a_grid_against_dp_accounting(history, delta):
     )
     assert epsilon(history, delta) == pytest.approx(tight, rel=3e-3)
     assert epsilon(history, delta, "rdp") > tight
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [(0.7, 0.05, 3)],
+        [(0.7, 0.6, 400)],
+        [(0.8, 0.01, 5)],
+        [(1.5, 0.05, 20)],
+        [(1.5, 0.6, 2)],
+        [(6, 0.05, 10)],
+        [(6, 0.6, 100)],
+        [(2, 0.3, 20), (1, 0.1, 10)],
+        [(1.2, 0.1, 30), (5, 1, 3)],
+    ],
+    ids=str,
+)
+def test_composed_steps_are_never_below_dp_accountings_optimistic_estimate(history):
+    # It rounds each step's loss down, by half this on average: by 0.05% of ε in all.
+    interval = epsilon(history, 1e-4) / 1000 / sum(steps for _, _, steps in history)
+    optimistic = functools.partial(
+        from_gaussian_mechanism,
+        pessimistic_estimate=False,
+        use_connect_dots=False,
+        value_discretization_interval=interval,
+        log_mass_truncation_bound=-35,
+    )
+    parts = [optimistic(s, sampling_prob=q).self_compose(n) for s, q, n in history]
+    composed = functools.reduce(lambda first, second: first.compose(second), parts)
+    for delta in (1e-4, 1e-8):
+        lower = composed.get_epsilon_for_delta(delta)
+        assert lower <= epsilon(history, delta) <= 1.001 * lower
 
 
 @settings(max_examples=15)
