@@ -1,9 +1,6 @@
 """The Triton kernels against the portable path: on a GPU, or else in Triton's interpreter."""
 
 import importlib.util
-import os
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -13,27 +10,15 @@ from torch import nn
 from fsdp_dp import kernels
 from fsdp_dp.clipping.gradients import matmuls_portable, rounding
 from tests.support import adversaries, reference
+from tests.support.kernels import INTERPRETED, ON_GPU, needs_triton, runs_a_kernel
 from tests.support.pool import device
 from tests.support.tensor_cores import half_allowance, served, truncating_product
 from tests.support.training import private_sums
 
-ON_GPU, INTERPRETED = torch.cuda.is_available(), os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter multiplies bf16 as if its bits were integers.
 HALF = [torch.float16, *[torch.bfloat16] * ON_GPU]
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-runs_a_kernel = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="run by test_interpreted")
-
-
-@pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the kernels run in this process")
-def test_interpreted():
-    """Triton reads the variable when it is imported, so this takes a process of its own."""
-    pytest.importorskip("triton", "3.7", "3.6's interpreter cannot loop under NumPy 2.4")
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "test_kernel_", __file__]
-    settings = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stdout[-5000:]
-    assert "skipped" not in done.stdout
+pytestmark = needs_triton
 
 
 @pytest.fixture

@@ -1,9 +1,5 @@
 """The device's noise against the CPU's: on a GPU, or else in Triton's interpreter."""
 
-import importlib.util
-import os
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -14,24 +10,12 @@ from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.noise import gaussian, gaussian_portable, step_noise
 from fsdp_dp.privacy.noise.gaussian_cpu import CpuGenerator
 from fsdp_dp.privacy.noise.runs import KeyedRun, Run
+from tests.support.kernels import ON_GPU, needs_triton, runs_a_kernel
 from tests.support.pool import device
 
 KEY = Key.from_seed(5)
-ON_GPU, INTERPRETED = torch.cuda.is_available(), os.environ.get("TRITON_INTERPRET") == "1"
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-runs_a_kernel = pytest.mark.skipif(not (ON_GPU or INTERPRETED), reason="run by test_interpreted")
-
-
-@pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the kernels run in this process")
-def test_interpreted():
-    """Triton reads the variable when it is imported, so this takes a process of its own."""
-    pytest.importorskip("triton", "3.7", "3.6's interpreter cannot loop under NumPy 2.4")
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "test_kernel_", __file__]
-    settings = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, env=settings, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stdout[-5000:]
-    assert "skipped" not in done.stdout
+pytestmark = needs_triton
 
 
 LONG = 3_000_001 if ON_GPU else 9001
