@@ -190,6 +190,33 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_keeps_graph() -> bool:
+    """Tell whether the running backward has `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def returns_gradient_of(node: Any) -> bool:
+    """Tell whether `torch.autograd.grad` is running, and was asked for the leaf behind `node`."""
+    try:
+        torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return True
+    return False
+
+
+def backward_reaches(node: Any) -> bool:
+    """Tell whether the running backward runs `node`, or returns the gradient that gets there."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # see `returns_gradient_of`
+        return True
+
+
+def count_hooks(tensor: Tensor) -> int:
+    """Return how many hooks `register_hook` has put on a leaf."""
+    return len(tensor._backward_hooks or ())
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without the Python around it and around `function.backward`.
 

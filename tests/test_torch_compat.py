@@ -210,3 +210,27 @@ def gathered_objects():
 def test_fsdp_shows_the_parameters_that_it_has_gathered(pool):
     for found, expected in pool.run(2, gathered_objects):
         assert found == expected
+
+
+def test_a_node_sees_what_its_backward_was_asked_for():
+    a, b = (torch.ones(1, requires_grad=True) for _ in "ab")
+    nodes, seen = [get_gradient_edge(leaf).node for leaf in (a, b)], []
+    total = a + b
+
+    def look(*_):
+        found = [*map(torch_compat.backward_reaches, nodes), torch_compat.backward_keeps_graph()]
+        found.append(torch_compat.returns_gradient_of(nodes[0]))
+        torch_compat.after_this_backward(lambda: seen.append(found))
+
+    total.grad_fn.register_prehook(look)
+    total.backward(inputs=[b], retain_graph=True)
+    torch.autograd.grad(total, a, retain_graph=True)
+    total.backward()
+    assert seen == [[0, 1, 1, 0], [1, 0, 1, 1], [1, 1, 0, 0]]
+
+
+def test_a_leafs_hooks_are_counted():
+    leaf = torch.ones(1, requires_grad=True)
+    with leaf.register_hook(print), leaf.register_hook(print):
+        assert torch_compat.count_hooks(leaf) == 2
+    assert torch_compat.count_hooks(torch.ones(1)) == 0

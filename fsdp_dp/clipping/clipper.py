@@ -1,14 +1,16 @@
 """A private model's backward, from top to bottom: check, collect, norms, clip factors, sums."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from fsdp_dp.clipping.backward import passes
 from fsdp_dp.clipping.backward.clipped_sum import ClippedSum
 from fsdp_dp.clipping.backward.fallback import GeneralPath
-from fsdp_dp.clipping.backward.graph import Graph, branch_of, replayed_graph
+from fsdp_dp.clipping.backward.graph import Branch, Graph, branch_of, replayed_graph
+from fsdp_dp.clipping.backward.inputs import ModelInputs
 from fsdp_dp.clipping.backward.micro_batch import MicroBatch
 from fsdp_dp.clipping.backward.scale import GradientScale
 from fsdp_dp.clipping.backward.set_aside import SetAside
@@ -77,6 +79,34 @@ class Clipper:
         self._clip(batch, graph, first_run=True)
         self._repeatability.note_backward()
         self._unsettled = batch
+
+    def run_for_inputs(
+        self, call: Call, inputs: ModelInputs, gradients: Sequence[Tensor | None], last: bool
+    ) -> Sequence[Tensor | None]:
+        """Return the plain model's gradients of `inputs`, given those of `call`'s outputs.
+
+        Nothing reaches the sum, the ledger or a parameter. All shards call this together. `last`
+        is that of `Graph.sweep`. See Note [Gradients of the inputs].
+        """
+        if not inputs.seeds:
+            raise RuntimeError(
+                "an earlier backward has freed this forward's graph; give that one "
+                "retain_graph=True, or call the model again"
+            )
+        used = [(s, g) for s, g in zip(inputs.seeds, gradients, strict=True) if g is not None]
+        branch = Branch([seed for seed, _ in used], [g for _, g in used], inputs.chain)
+        graph = Graph([branch], call.examples, self._recorder)
+        self._recorder.interceptor.batch_shape = call.batch_shape
+        inputs.arrived[:] = [[None] * len(inputs.tensors)]
+        # A thread that waited for another would meanwhile go on with the user's backward.
+        with (
+            torch.autocast(graph.device.type, enabled=False),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            graph.walk()
+            self._recorder.blocks.lockstep.before_backward(graph.chains)
+            graph.sweep(lambda *_: True, last=last)
+        return inputs.arrived.pop()
 
     def _clip(self, batch: MicroBatch, graph: Graph, first_run: bool) -> None:
         calls, parameters = batch.calls, self._recorder.parameters

@@ -1,6 +1,7 @@
 """What is attached to a private model. Every way from torch into the engine starts here."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import nn
 from fsdp_dp.clipping.backward.boundary import OutputBoundary
 from fsdp_dp.clipping.clipper import Clipper
 from fsdp_dp.clipping.forward import compiled
-from fsdp_dp.clipping.forward.call import OutputGradients
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.closing_hooks import register_closing_hook
 from fsdp_dp.errors import UnsupportedModelError
@@ -36,7 +36,12 @@ class ModelHooks:
 
     def __init__(self, recorder: ForwardRecorder, clipper: Clipper, owner: object) -> None:
         self.recorder, self.clipper, self._owner = recorder, clipper, owner
-        self.boundary = OutputBoundary(self._on_backward, clipper.scale)
+        self.boundary = OutputBoundary(
+            recorder,
+            clipper.scale,
+            functools.partial(self._in_backward, clipper.run),
+            functools.partial(self._in_backward, clipper.run_for_inputs),
+        )
         self._phase, self._outer_phase = Phase.IDLE, Phase.IDLE
         model = recorder.model
         self.private, self._averaging = True, PlainAveraging(model, recorder.layout.ranks)
@@ -80,9 +85,9 @@ class ModelHooks:
         self.private = recorder.blocks.active = recorder.parameters.refusing = private
         recorder.layout.reshard()
 
-    def _on_call(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _on_call(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self.private:
-            return
+            return None
         if torch.compiler.is_dynamo_compiling() and (torch.is_grad_enabled() or model.training):
             compiled.refuse_compiled_call()
         replay = self.recorder.replaying
@@ -95,6 +100,7 @@ class ModelHooks:
             self.clipper.before_forward()
             self.recorder.note_arguments(args, kwargs)
         self._outer_phase, self._phase = self._phase, Phase.REPLAY if replay else Phase.FORWARD
+        return self.boundary.cut((args, kwargs)) if torch.is_grad_enabled() else None
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         return self.recorder.begin(args, kwargs) if self.private else None
@@ -122,7 +128,7 @@ class ModelHooks:
         output = axes.of("outputs", output, axes.of_arguments(args).examples).forth(output)
         self.recorder.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
 
-    def _on_backward(self, output_grads: list[OutputGradients]) -> None:
+    def _in_backward(self, run: Callable[..., Any], *args: Any) -> Any:
         if not self.private:
             raise RuntimeError(
                 "the model's forward was private, but its backward runs under non_private() or "
@@ -133,7 +139,7 @@ class ModelHooks:
         before, self._phase = self._phase, Phase.BACKWARD
         try:
             with compiled.eagerly(), torch.no_grad():
-                self.clipper.run(output_grads)
+                return run(*args)
         finally:
             self._phase = before
 

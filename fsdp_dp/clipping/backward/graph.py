@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.backward import overwrites
-from fsdp_dp.clipping.backward.boundary import end_node
+from fsdp_dp.clipping.backward.boundary import end_node, nested_calls
 from fsdp_dp.clipping.backward.seed import GradientSeed, NotLoaded
 from fsdp_dp.clipping.forward.call import Call, call_of, second_backward, walk
 from fsdp_dp.clipping.forward.param_use import ParamUse
@@ -35,7 +35,7 @@ class Nodes(NamedTuple):
 
     reached: set[ParamUse]  # from the outputs
     leaks: dict[str, GradientEdge]  # See Note [Vocabulary].
-    other_leaves: list[GradientEdge]  # the taps' token, and inputs with a gradient
+    other_leaves: list[GradientEdge]  # tokens, and outside tensors that are not arguments
     custom: list[Any]  # whose backward is the user's Python
 
 
@@ -75,10 +75,7 @@ class Graph:
                 else:
                     found.leaks[name] = GradientEdge(node, 0)
             elif call_of(node):
-                raise UnsupportedModelError(
-                    "one call of the model takes another's output as its input; detach it, or "
-                    "wrap both calls in one module and make that private"
-                )
+                raise nested_calls()
             elif overwrites.is_custom(node):
                 found.custom.append(node)
         self._nodes = found
@@ -117,10 +114,11 @@ class Graph:
     ) -> dict[str, Tensor]:
         """Run the backward, and return the gradients that leaked. Other `gradients` are used up.
 
-        Only the `last` sweep frees the graph, and gives the model's inputs their gradients. A graph
-        that was not `intercepted` is not recomputed under the interceptor either.
+        Only the `last` sweep frees the graph, and gives other leaves their gradients. A graph that
+        was not `intercepted` is not recomputed under the interceptor either.
         """
         nodes = self._nodes if last else self.walk()
+        retain = not last or any(seeds[0].retained for seeds in self._seeds)
         roots, stubs = self._load(list(self.gradients) if gradients is None else gradients)
         interceptor = self._recorder.interceptor
         with contextlib.ExitStack() as stack:
@@ -132,11 +130,11 @@ class Graph:
                 stack.enter_context(self._recorder.layout.keeping_prefetch_order())
             if nodes is None or (last and not nodes.leaks):  # a parameter's gradient is refused
                 with interceptor.listening(listener, intercepted and interceptor.recomputes):
-                    torch.autograd.backward(roots, stubs)
+                    torch.autograd.backward(roots, stubs, retain)
                 return {}
             leaves: Any = [*nodes.leaks.values(), *nodes.other_leaves]
             with interceptor.listening(listener, intercepted), interceptor.provenance.expecting():
-                found = torch.autograd.grad(roots, leaves, stubs, not last, allow_unused=True)
+                found = torch.autograd.grad(roots, leaves, stubs, retain, allow_unused=True)
         for leaf, gradient in zip(nodes.other_leaves, found[len(nodes.leaks) :], strict=True):
             if last and gradient is not None:
                 torch.autograd.backward([leaf], [gradient])  # type: ignore[list-item]

@@ -22,6 +22,7 @@ class GradientSeed:
         self._waiting: list[Tensor] = []
         self._root = _HandIn.apply(output, self._waiting)
         self.edge, self.stub = get_gradient_edge(self._root), self._root.detach()
+        self.retained = False  # whether the graph must outlast the last sweep
 
     def load(self, gradient: Tensor) -> None:
         self._waiting[:] = [gradient]

@@ -94,6 +94,8 @@ def walk(nodes: Iterable[Any], known: Iterable[Any] = ()) -> Iterator[Any]:
     while pending:
         node = pending.pop()
         yield node
+        if hasattr(node, "passes_no_gradient"):
+            continue
         for earlier, _ in node.next_functions:
             if earlier not in seen:
                 seen.add(earlier)

@@ -42,7 +42,14 @@ class Placeholder:
             is_length = resized and row.dim() == 1 and row.dtype in (torch.int32, torch.int64)
             return (row.clamp(max=1) if is_length else row).to(tensor, copy=True)
 
-        return map_tensors(fill, arguments)
+        def fill_and_attach(tensor: Tensor) -> Tensor:
+            filled = fill(tensor)
+            # Its backward must run as on the other ranks, in a frozen model too.
+            return (
+                filled + tensor.sum(0) if tensor.requires_grad and filled is not tensor else filled
+            )
+
+        return map_tensors(fill_and_attach, arguments)
 
 
 def without_placeholder(output: Any) -> Any:
