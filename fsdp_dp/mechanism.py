@@ -50,6 +50,7 @@ class Mechanism:
         self._accumulator = Accumulator(self.layout, precision, plan.batch_size)
         self.loss_scale = LossScale.of(precision)
         self._scalers_counts: list[tuple[float, float]] | None = None
+        recorder.own_losses.mean = plan.loss_reduction == "mean"
         scale = GradientScale(plan, self.loss_scale, plain_loss)
         self.clipper = Clipper(recorder, style, scale, self._accumulator, ledger)
         self.hooks = ModelHooks(recorder, self.clipper, owner=self)

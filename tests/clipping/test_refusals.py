@@ -226,13 +226,6 @@ def test_a_mixing_loss_that_is_switched_on_late():
         criterion(z @ z.T, y[:, 0])
 
 
-def test_a_loss_that_the_model_reduces():
-    def own_loss(model, x, y, criterion):
-        return model(y, labels=y).loss
-
-    refuse_and_keep_weights(models.gpt2()[0], "pass the logits to the criterion", own_loss)
-
-
 def test_a_load_balancing_loss():
     def with_balance(model, x, y, criterion):
         output = model(y, output_router_logits=True)

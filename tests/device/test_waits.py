@@ -18,10 +18,11 @@ CASES = {
     "adaptive": {"clipping": "adaptive"},
     "bf16": {"bf16": True},
     "a plain loss": {"plain": True},
+    "its own loss": {"own": True},
 }
 
 
-def micro_batches(wrapping, checkpointed=False, bf16=False, plain=False, **options):
+def micro_batches(wrapping, checkpointed=False, bf16=False, plain=False, own=False, **options):
     """Return, for each micro-batch after the checked steps, the engine's waits by phase."""
     model, x, y = models.llama()
     y = y.clamp(min=0)
@@ -40,17 +41,21 @@ def micro_batches(wrapping, checkpointed=False, bf16=False, plain=False, **optio
     for batch in loader:
         x, y = (tensor.to(device()) for tensor in batch)
         with waits.recorded() as seen:
-            classify(model, x, y, nn.CrossEntropyLoss() if plain else criterion).backward()
+            if own:
+                model(x, labels=y).loss.backward()
+            else:
+                classify(model, x, y, nn.CrossEntropyLoss() if plain else criterion).backward()
             optimizer.step()
         if steps > 2:
             found.append([wait for wait in seen if "transformers/" not in wait.through])
         steps += not optimizer.accumulating
-    return [[(wait.kind, wait.in_backward) for wait in own] for own in found]
+    return [[(wait.kind, wait.in_backward) for wait in seen] for seen in found]
 
 
 @pytest.mark.parametrize(
     ("layout", "case"),
     [("single", "a plain loss"), ("ddp", "flat"), ("fsdp", "checkpointed"), ("fsdp", "per layer")]
+    + [("fsdp", "its own loss")]
     + [
         pytest.param(layout, case, marks=pytest.mark.slow)
         for layout, case in [("ddp", "adaptive"), ("fsdp", "bf16"), ("hsdp", "flat")]

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_dp import torch_compat
+from fsdp_dp.clipping.checks.alone import AloneCheck
 from fsdp_dp.clipping.checks.culprit import calls_of, find_culprit
 from fsdp_dp.clipping.checks.rounds import kept_examples
 from fsdp_dp.clipping.forward.batch import can_be_exaggerated
@@ -56,16 +58,20 @@ class MixingCheck:
 
     def run(self, rounds: int) -> None:
         """Raise on all shards if, on any, the output of an example that is kept moves."""
+        with torch.no_grad(), _zeros_lifted(self._recorder.layout):
+            self._replace_examples(rounds)
+            AloneCheck(self._recorder, self._call, self._other_kernels).run(rounds)
+
+    def _replace_examples(self, rounds: int) -> None:
         model, layout = self._recorder.model, self._recorder.layout
-        with torch.no_grad(), _zeros_lifted(layout):
-            reference, worst = self._worst_trial(rounds)
-            if not layout.ranks.most_among_shards(worst.excess > 1)[0]:
-                return
-            with WithoutDropout():
-                with calls_of(model, self._examples) as before:
-                    unsteady = _largest_change(reference, self._run(None, False), worst.kept)
-                with calls_of(model, self._examples) as after:
-                    self._run(_donors(worst.kept), worst.exaggerate)
+        reference, worst = self._worst_trial(rounds)
+        if not layout.ranks.most_among_shards(worst.excess > 1)[0]:
+            return
+        with _Kernels():
+            with calls_of(model, self._examples) as before:
+                unsteady = _largest_change(reference, self._run(None, False), worst.kept)
+            with calls_of(model, self._examples) as after:
+                self._run(_donors(worst.kept), worst.exaggerate)
         found = worst.excess > max(1, 10 * unsteady / worst.allowed)
         if layout.ranks.most_among_shards(found)[0]:
             where = "the model, on another rank,"
@@ -117,6 +123,8 @@ class _Kernels(WithoutDropout):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is F.binary_cross_entropy:  # which asserts a range that exaggerating leaves
+            args = [tensor.nan_to_num().clamp(0, 1) for tensor in args[:2]] + [*args[2:]]
         result = super().__torch_function__(func, types, args, kwargs)
         self.steady &= func not in _UNSTEADY
         if func not in METADATA and isinstance(result, Tensor) and result.is_floating_point():

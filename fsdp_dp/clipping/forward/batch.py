@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.identity import identity_of
-from fsdp_dp.trees import children, map_tensors, tensors_in
+from fsdp_dp.trees import children, map_tensors, rebuild, tensors_in
 
 
 class BatchShape(NamedTuple):
@@ -30,7 +30,14 @@ class Batch:
         lengths = frozenset(size for shape in shapes for size in shape[1:])
         self.shape = BatchShape(max(self._likeliest[0], 1), lengths)
         self.has_numbers = _holds_numbers(arguments)  # such as a list of lengths
+        self._arguments = arguments
         self.identity = identity_of(self.tensors)
+
+    @property
+    def numbers(self) -> list[Any]:
+        """The Python numbers among the arguments."""
+        args, kwargs = self._arguments
+        return [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
 
     def is_batch_independent(self, tensor: Tensor) -> bool:
         """Tell whether an argument is taken to be the same for all examples."""
@@ -43,6 +50,18 @@ class Batch:
             return len(tensor) == 1 or tensor.dim() == 1
         ambiguous = tensor.dim() == 1 and examples in self._likeliest[1:]
         return ambiguous and _is_pattern(tensor)
+
+    def has_row_for_each(self, tensor: Tensor, examples: int) -> bool:
+        """Tell an argument that holds the examples from positions or a causal mask of that size."""
+        if tensor.shape[:1] != (examples,):
+            return False
+        if tensor is self.tensors[0] or examples not in self._likeliest[1:]:
+            return True
+        if not tensor.numel() or not _is_pattern(tensor):
+            return True
+        if tensor.dim() == 1:
+            return not (tensor.diff() == 1).all()
+        return bool((tensor == tensor[0]).all())
 
     def count(self, output: Any) -> tuple[int, tuple[int, ...]]:
         """Return the number of examples, and the sizes of the inputs that hold them."""
@@ -82,6 +101,24 @@ def with_examples(arguments: Any, donors: Tensor | None, exaggerate: bool = Fals
         return copies[id(tensor)]
 
     return map_tensors(replace, arguments)
+
+
+def one_example(arguments: Any, example: int, examples: int) -> Any:
+    """Return the arguments for a batch that holds one of the `examples` alone."""
+    batch, rows = Batch(arguments), slice(example, example + 1)
+    cut = {id(t): t[rows] for t in batch.tensors if batch.has_row_for_each(t, examples)}
+
+    def alone(tree: Any) -> Any:
+        if isinstance(tree, Tensor):
+            return cut.get(id(tree), tree)
+        if isinstance(tree, np.ndarray):
+            return tree[rows] if tree.shape[:1] == (examples,) else tree
+        if isinstance(tree, list) and len(tree) == examples and not tensors_in(tree):
+            return tree[rows]  # such as lengths
+        entries = children(tree)
+        return rebuild(tree, {k: alone(v) for k, v in entries.items()}) if entries else tree
+
+    return alone(arguments) if examples > 1 else arguments
 
 
 def can_be_exaggerated(arguments: Any, examples: int) -> bool:

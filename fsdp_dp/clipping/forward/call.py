@@ -10,6 +10,7 @@ from torch import Tensor
 from fsdp_dp.clipping.backward.seed import GradientSeed
 from fsdp_dp.clipping.forward.batch import BatchShape
 from fsdp_dp.clipping.forward.interceptor import Intercepted
+from fsdp_dp.clipping.forward.own_loss import OwnLoss
 from fsdp_dp.clipping.forward.replay import Recording
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.identity import Identity
@@ -31,6 +32,8 @@ class Call:
     chain: Chain
     dtypes: set[torch.dtype]  # in which its uses computed
     samples: dict[int, Tensor]  # of its outputs that need a gradient, by their index
+    # The outputs that were split by example. See Note [A model's own loss].
+    own_losses: dict[int, OwnLoss] = field(default_factory=dict)
     has_half_outputs: bool = False  # as the loss gets them
     loss_scale: float | None = None  # set by a scaler
     # Masks of the examples that are not finite at any loss scale.

@@ -13,6 +13,7 @@ GET, SET = Tensor.__getitem__, Tensor.__setitem__
 SPLIT = named("split split_with_sizes chunk tensor_split")
 
 _SELECT = named("index_select")
+_MASKED_SELECT = named("masked_select")
 _PUT = named("index_put index_put_")
 _WRITE = named("index_add index_add_ index_copy index_copy_")
 _ALONG_AN_AXIS = named(
@@ -65,6 +66,8 @@ def read(func: Any, args: Any, kwargs: dict[str, Any]) -> Indexing | None:
     if func in (GET, SET) or (func in _PUT and len(args) > 2):
         index = tuple(args[1]) if func in _PUT or isinstance(args[1], tuple) else (args[1],)
         return Indexing(index, args[2] if len(args) > 2 else None)
+    if func in _MASKED_SELECT and len(args) == 2 and args[0].shape == args[1].shape:
+        return Indexing((args[1],), None)
     if func in _SELECT or func in _WRITE or func in _ALONG_AN_AXIS:
         given = dict(zip(("input", "dim", "index", "source"), args, strict=False)) | kwargs
         before = given["dim"] % max(given["input"].dim(), 1)

@@ -16,23 +16,26 @@ from fsdp_dp.clipping.forward.indexing import GET, SET, keeps_first_axis
 from fsdp_dp.clipping.forward.operations import (
     COPIES,
     FILLED_UNSEEN,
+    LISTS,
     METADATA,
     READS,
     TAKE_LISTS,
     VIEWS,
+    operands_of,
 )
 from fsdp_dp.clipping.forward.param_use import Formula, ParamUse
 from fsdp_dp.clipping.forward.parameters import still_sharded
 from fsdp_dp.clipping.forward.provenance import Provenance, Source, ViewLayout
+from fsdp_dp.clipping.forward.reductions import REDUCTIONS
 from fsdp_dp.clipping.forward.routing import FOLLOWED_ALWAYS, Routes
 from fsdp_dp.clipping.forward.state_guard import StateGuard
 from fsdp_dp.clipping.forward.tables import ByIdentity
 from fsdp_dp.clipping.forward.tap import Listener, apply_product_tap, apply_tap
+from fsdp_dp.clipping.forward.totals import Totals
 from fsdp_dp.clipping.rules import RULES
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.trees import tensors_in
 
-_LISTS = (tuple, list)
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _GET_NODE = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
@@ -50,9 +53,12 @@ class Intercepted(NamedTuple):
 class Interceptor(TorchFunctionMode):
     """Active during the model's forward, and during its backward for checkpoints' recomputation."""
 
-    def __init__(self, provenance: Provenance, guard: StateGuard) -> None:
+    def __init__(self, provenance: Provenance, guard: StateGuard, batch_first: bool) -> None:
         super().__init__()
         self.provenance, self.routes = provenance, Routes(provenance)
+        self.totals = Totals(self, provenance, self.routes, batch_first)
+        self._totals, self._total_nodes = self.totals.tables
+        self._tapping = True
         self.listener: Listener | None = None
         self.recomputes = False  # whether a backward may run a part of the forward again
         self._token = torch.empty(0, device="cpu", requires_grad=True)
@@ -101,6 +107,16 @@ class Interceptor(TorchFunctionMode):
             self.listener = None
             self.finish(None)
 
+    @contextlib.contextmanager
+    def watching(self, routed: bool) -> Iterator[None]:
+        """Follow a replay's totals, and their rows if `routed`, but send nothing to a rule."""
+        self._tapping, self.routes.without_gradients = False, routed
+        try:
+            with self.active():
+                yield
+        finally:
+            self._tapping, self.routes.without_gradients = True, False
+
     def begin(self, batch: Batch, first_steps: bool) -> None:
         """Prepare for a forward. In the `first_steps`, find the uses that no argument reaches."""
         self.finish(None)
@@ -120,6 +136,9 @@ class Interceptor(TorchFunctionMode):
 
     def finish(self, output: Any) -> Intercepted:
         """Return what was seen since the last call."""
+        for unsplit in self.totals.doubts.values():
+            self.routes.doubt(unsplit)
+        self.totals.clear()
         doubts = self.routes.finish(output)
         seen = Intercepted(self._uses, doubts, self._input_sizes, self._custom, self._hooked)
         self._uses, self._input_sizes, self._from_arguments = [], [], None
@@ -182,6 +201,9 @@ class Interceptor(TorchFunctionMode):
         """Run an operation. This is the host's inner loop, so the usual cases come first."""
         if func in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
+        may_be_total = func in REDUCTIONS or self._totals or self._total_nodes
+        if may_be_total and self.totals.open and self.totals.wants(func, args, kwargs or {}):
+            return self.totals.run(func, args, kwargs or {})
         if not torch_compat.outside_autograd_functions():
             self._custom += 1
         if self._careful or (func in self._special and not self._is_ordinary(func, args)):
@@ -216,7 +238,7 @@ class Interceptor(TorchFunctionMode):
         """Run any operation, and enter what it does in the guard and in all tables."""
         if (check := self._guard.checks.get(func)) and not self._standardises_a_weight(func, args):
             check(*args, **kwargs)
-        operands = _operands(args, kwargs)[: READS.get(func)]
+        operands = operands_of(args, kwargs)[: READS.get(func)]
         origins = list(map(self.provenance.of, operands))
         independent = None not in origins
         if any(origin and origin.sources for origin in origins) and torch.is_grad_enabled():
@@ -249,6 +271,8 @@ class Interceptor(TorchFunctionMode):
         independent: bool,
     ) -> Any:
         """Run an operation on a parameter. Only `_follow` has the need to list its `operands`."""
+        if not self._tapping:
+            return func(*args, **kwargs)
         if func is Tensor.register_hook and args[0].grad_fn and not torch_compat.is_fsdps(args[-1]):
             self.provenance.add(args[0])  # tracing it would take its gradient around the hook
         self._checkpointed = torch_compat.saved_tensors_hooks() is not None
@@ -264,9 +288,9 @@ class Interceptor(TorchFunctionMode):
             if not independent and (body := torch_compat.python_body(func)):
                 with self:  # such as attention, whose steps have rules
                     return body(*args, **kwargs)
-            return self._derive(func, args, kwargs, operands or _operands(args, kwargs), sources)
+            return self._derive(func, args, kwargs, operands or operands_of(args, kwargs), sources)
         except RuntimeError:
-            for operand in _operands(args, kwargs):
+            for operand in operands_of(args, kwargs):
                 if isinstance(operand, DTensor) and (trace := self.provenance.trace(operand)):
                     raise still_sharded(trace.names[0]) from None
             raise
@@ -325,19 +349,9 @@ def _refuse_recomputed(use: ParamUse, *_: Any) -> bool:
 
 def _starts_with_data(value: Any, known: Container[int]) -> bool:
     """Tell whether the first entry of a list, such as `cat` takes, may hold examples."""
-    if type(value) not in _LISTS or not value:
+    if type(value) not in LISTS or not value:
         return False
     return isinstance(value[0], Tensor) and id(value[0]) not in known
-
-
-def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    found: list[Tensor] = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, _LISTS):
-            found += _operands(value, {})
-    return found
 
 
 def _view_of(result: Tensor, func: Any, operand: Tensor, view: ViewLayout) -> ViewLayout | None:

@@ -1,15 +1,29 @@
 """Sets of torch operations, as a `TorchFunctionMode` sees them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+LISTS = (tuple, list)
 
 
 def named(names: str) -> frozenset[Any]:
     """Return the functions of `torch` and the methods of `Tensor` that have these names."""
     owners = (torch, Tensor)
     return frozenset(getattr(o, name) for o in owners for name in names.split() if hasattr(o, name))
+
+
+def operands_of(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors among an operation's arguments."""
+    found: list[Tensor] = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, LISTS):
+            found += operands_of(value, {})
+    return found
 
 
 def _getters(names: str) -> frozenset[Any]:

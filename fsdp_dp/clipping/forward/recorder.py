@@ -15,6 +15,7 @@ from fsdp_dp.clipping.forward.batch import Batch
 from fsdp_dp.clipping.forward.blocks import Blocks
 from fsdp_dp.clipping.forward.call import Call, sample_of
 from fsdp_dp.clipping.forward.interceptor import Intercepted, Interceptor
+from fsdp_dp.clipping.forward.own_loss import OwnLoss, OwnLosses, swapped
 from fsdp_dp.clipping.forward.parameters import Parameters
 from fsdp_dp.clipping.forward.placeholder import Placeholder, without_placeholder
 from fsdp_dp.clipping.forward.provenance import Provenance
@@ -32,16 +33,23 @@ class Forward(NamedTuple):
     call: Call | None  # unless no backward can follow
     turn: Turn
     empty: bool
+    own_losses: OwnLosses
 
     def as_returned(self, output: Any) -> Any:
         """Return a stand-in for `self.output` as the user's code expects it."""
-        return self.turn.back(without_placeholder(output) if self.empty else output)
+        if self.empty:
+            output = without_placeholder(output)
+        if self.call is not None and self.call.own_losses:
+            strayed = any(doubt is True for doubt in self.call.intercepted.doubts)
+            output = self.own_losses.reduce(output, self.call.own_losses, strayed)
+        return self.turn.back(output)
 
 
 class Replayed(NamedTuple):
     outputs: list[Tensor]  # those that the call's loss used
     chain: Chain
     intercepted: Intercepted  # empty unless that was asked for
+    own_losses: dict[int, OwnLoss]
 
 
 class _Replay:
@@ -49,6 +57,7 @@ class _Replay:
 
     def __init__(self, call: Call, intercepted: bool) -> None:
         self.call, self.intercepted = call, intercepted
+        self.losses = {i: call.own_losses[i] for i in call.used if i in call.own_losses}
         self.result: Replayed | None = None
 
 
@@ -62,7 +71,8 @@ class ForwardRecorder:
         self.latest_shape = torch.Size()  # of the latest forward's first output
         self._provenance, self._guard = Provenance(), StateGuard(model, self.schedule)
         self.parameters = Parameters(model, self._provenance, self._guard, layout.sharded)
-        self.interceptor = Interceptor(self._provenance, self._guard)
+        self.interceptor = Interceptor(self._provenance, self._guard, axes.batch_first)
+        self.own_losses = OwnLosses(self.interceptor.totals, self.schedule)
         self.blocks = Blocks(model, layout, self.interceptor, self.parameters)
         self._attributes = list(map(vars, model.modules()))
         attributes = (value for table in self._attributes for value in table.values())
@@ -104,15 +114,24 @@ class ForwardRecorder:
         if batch.empty:
             arguments = self._placeholder.put_into(arguments)
         training = torch.is_grad_enabled() or self.model.training
-        if self._replay.intercepted if self._replay else training:
+        replay, interceptor = self._replay, self.interceptor
+        if replay.intercepted if replay else training:
             self._intercepting.enter_context(compiled.eagerly())
-            self.interceptor.begin(batch, first_steps=self.schedule.covers("model"))
-            self._intercepting.enter_context(self.interceptor.active())
+            interceptor.begin(batch, first_steps=self.schedule.covers("model"))
+            self._intercepting.enter_context(interceptor.active())
+        elif replay and replay.losses:
+            routed = any(loss.routed for loss in replay.losses.values())
+            self._intercepting.enter_context(compiled.eagerly())
+            interceptor.begin(batch, first_steps=False)
+            self._intercepting.enter_context(interceptor.watching(routed))
+        if (replay.intercepted or replay.losses) if replay else torch.is_grad_enabled():
+            interceptor.totals.begin(batch)
         return turn.back(arguments)
 
     def stop(self) -> None:
         """Stop intercepting, whether the forward has returned or raised."""
         self._intercepting.close()
+        self.interceptor.totals.open = False
         if self._batch is not None and self._batch.empty and (error := sys.exception()):
             error.add_note(
                 "This rank's batch was empty, so the model ran on a placeholder: an earlier "
@@ -124,13 +143,17 @@ class ForwardRecorder:
         """Return the record of a forward that has returned `output`."""
         batch, turn, chain = self._end(output)
         recording, self._recording = self._recording, None
+        own, losses = self._split_losses(batch, output)
         seen = self.interceptor.finish(output)
         output = turn.forth(output)
         self._guard.after_forward()
         self.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
         if recording is None or not torch.is_grad_enabled():
-            return Forward(output, None, turn, batch.empty)
-        examples, seen.input_sizes[:] = batch.count(output)
+            return Forward(output, None, turn, batch.empty, self.own_losses)
+        examples, seen.input_sizes[:] = batch.count((output, losses))
+        if max(examples, 1) != batch.shape.examples:
+            own, losses = {}, {}
+        output = swapped(output, losses)
         if examples:
             self._placeholder.remember(batch.tensors, examples)
         dtypes = {*[use.dtype for use in seen.uses], *self.parameters.computed_in.values()}
@@ -139,7 +162,8 @@ class ForwardRecorder:
         self._calls += 1
         shape, identity = batch.shape, batch.identity
         call = Call(self._calls, examples, shape, identity, seen, recording, chain, dtypes, samples)
-        return Forward(output, call, turn, batch.empty)
+        call.own_losses = own
+        return Forward(output, call, turn, batch.empty, self.own_losses)
 
     def replay(
         self,
@@ -150,10 +174,13 @@ class ForwardRecorder:
     ) -> Replayed:
         """Run `call` again, as `Recording.replay` does."""
         self._replay = replay = _Replay(call, intercepted)
+        batch_shape = self.interceptor.batch_shape
         try:
             call.recording.replay(self.model, donors, exaggerate)
         finally:
             self._replay = None
+            if not intercepted:
+                self.interceptor.batch_shape = batch_shape
         assert replay.result is not None
         return replay.result
 
@@ -167,13 +194,27 @@ class ForwardRecorder:
     def finish_replay(self, output: Any) -> None:
         assert self._replay is not None
         batch, turn, chain = self._end(output)
+        outputs, examples = tensors_in(output), batch.shape.examples
+        wanted = {index: outputs[index] for index in self._replay.losses}
+        own, losses = self.own_losses.split(wanted, examples)
+        # Other examples may have led the model to return a constant.
+        losses = {i: t.reshape(1).expand(examples) for i, t in wanted.items()} | losses
         seen = self.interceptor.finish(output)
         output = turn.forth(output)
         if self._replay.intercepted:
-            seen.input_sizes[:] = batch.count(output)[1]
-        outputs = tensors_in(output)
+            seen.input_sizes[:] = batch.count((output, losses))[1]
+        outputs = tensors_in(swapped(output, losses))
         used = [outputs[index] for index in self._replay.call.used]
-        self._replay.result = Replayed(used, chain, seen)
+        self._replay.result = Replayed(used, chain, seen, own)
+
+    def _split_losses(
+        self, batch: Batch, output: Any
+    ) -> tuple[dict[int, OwnLoss], dict[int, Tensor]]:
+        if not any(self.interceptor.totals.tables):
+            return {}, {}
+        tensors = enumerate(tensors_in(output))
+        scalars = {index: t for index, t in tensors if t.requires_grad and t.numel() == 1}
+        return self.own_losses.split(scalars, batch.shape.examples)
 
     def _end(self, output: Any) -> tuple[Batch, Turn, Chain]:
         batch, self._batch = self._batch, None

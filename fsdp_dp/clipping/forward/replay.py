@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.forward.axes import Turn
-from fsdp_dp.clipping.forward.batch import with_examples
+from fsdp_dp.clipping.forward.batch import one_example, with_examples
 from fsdp_dp.clipping.forward.operations import named
 from fsdp_dp.precision.dtypes import autocast_dtype
 from fsdp_dp.random_state import RandomState
@@ -61,6 +61,17 @@ class Recording:
             new.requires_grad_(old.requires_grad)
         kept._versions = [torch_compat.version(tensor) for tensor in tensors_in(kept.arguments)]
         return kept
+
+    def of_example(self, example: int, examples: int) -> "Recording":
+        """Return a copy whose batch holds one of the `examples` alone."""
+        alone = copy.copy(self)
+        alone.arguments = one_example(self.arguments, example, examples)
+        return alone
+
+    @property
+    def drew(self) -> bool:
+        """Whether the latest replay drew random numbers."""
+        return not self.ended_at.equals(self._random)
 
     def release(self) -> None:
         self.arguments, self._at_the_call = None, []

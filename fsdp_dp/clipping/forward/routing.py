@@ -12,7 +12,8 @@ that is not understood, by picking rows before the first trainable layer or from
 or by cutting up the batch when Python has seen the data.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,7 @@ class Routes:
         self.moved = ByIdentity[bool]()  # tensors with no gradient whose rows were picked
         self.examples = 1
         self.python_saw_data = False
+        self.without_gradients = False  # whether to follow all floats, in a replay that has none
         self._pieces = ByIdentity[bool]()  # cut from the first axis by numbers
         self._cut = False  # whether such a piece was used
         self._doubts: list[Tensor | bool] = []
@@ -59,6 +61,18 @@ class Routes:
         if self.moved.holds_any(operands):
             self._doubts.append(True)
         return self._inherited(output, operands) if self._routes.entries else None
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[Tensor | bool]]:
+        """Collect the doubts that arise here, which count only once they are given to `doubt`."""
+        before, self._doubts = self._doubts, []
+        try:
+            yield self._doubts
+        finally:
+            self._doubts = before
+
+    def doubt(self, doubts: Sequence[Tensor | bool]) -> None:
+        self._doubts += doubts
 
     def finish(self, outputs: Any) -> list[Tensor | bool]:
         """End the forward, and return flags of which one is true if it strayed."""
@@ -121,6 +135,8 @@ class Routes:
         if self._may_hold_examples(tensor) and move.spares(tensor, self.examples):
             return False
         graded = [t for t in operands if t.requires_grad] if torch.is_grad_enabled() else []
+        if self.without_gradients:
+            graded = [t for t in operands if t.is_floating_point()]
         if any(origin_of(t) is None for t in graded):
             return self._follow_indexing(move, tensor, result)
         # A batch-independent tensor's rows are no example's, but a computed table's may seem so.
@@ -134,7 +150,8 @@ class Routes:
 
     def _follow_indexing(self, move: Indexing, tensor: Tensor, result: Any) -> bool:
         written = move.written
-        if written is not None and not (isinstance(written, Tensor) and written.requires_grad):
+        graded = isinstance(written, Tensor) and (written.requires_grad or self.without_gradients)
+        if written is not None and not graded:
             return False
         found, own = move.positions(tensor), self.of(tensor)
         if found is None or (own and found[1] != len(tensor)):

@@ -1,0 +1,143 @@
+"""Compares a model's own loss in the batch with that of single examples.
+
+Replacing examples shows nothing of what depends on their number, as `loss.sum() / len(x)` does.
+See Note [A model's own loss].
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.clipping.forward.call import Call
+from fsdp_dp.clipping.forward.operations import named
+from fsdp_dp.clipping.forward.own_loss import OwnLoss, divided_by_an_argument
+from fsdp_dp.clipping.forward.recorder import ForwardRecorder
+from fsdp_dp.clipping.forward.replay import Recording, WithoutDropout
+from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.random_state import RandomState
+
+_GAUSSIAN = named("randn randn_like normal_")
+
+
+class AloneCheck:
+    """The check of one call. A relative difference of up to `allowed` is put down to rounding."""
+
+    def __init__(self, recorder: ForwardRecorder, call: Call, allowed: float) -> None:
+        self._recorder, self._call, self._allowed = recorder, call, allowed
+        self._drew = False  # random numbers, which are others for an example alone
+
+    def run(self, examples: int) -> None:
+        """Run so many `examples` alone, and raise on all shards if any shard's losses differ."""
+        call, ranks = self._call, self._recorder.layout.ranks
+        used = [index for index in call.used if index in call.own_losses]
+        if not ranks.most_among_shards(bool(used))[0]:
+            return
+        together = self._run(call.recording)
+        picked = [n * call.examples // examples for n in range(examples)]
+        runs = {
+            n: self._run(call.recording.of_example(own, call.examples))
+            for n, own in enumerate(picked)
+        }
+        errors: list[UnsupportedModelError | None] = []
+        for index in used if call.examples > 1 else ():
+            alone = {picked[n]: run[index] for n, run in runs.items() if index in run}
+            errors.append(self._judge(call.own_losses[index], together.get(index), alone))
+            call.samples[index] = call.own_losses[index].losses()
+        error = next(filter(None, errors), None)
+        if ranks.most_among_shards(error is not None)[0]:
+            raise error or UnsupportedModelError("the model's own loss was refused on another rank")
+
+    def _run(self, recording: Recording) -> dict[int, OwnLoss]:
+        call = dataclasses.replace(self._call, recording=recording)
+        with _WithoutNoise():
+            losses = self._recorder.replay(call).own_losses
+        self._drew |= recording.drew
+        return losses
+
+    def _judge(
+        self, loss: OwnLoss, together: OwnLoss | None, alone: dict[int, OwnLoss]
+    ) -> UnsupportedModelError | None:
+        if loss.by_argument and any(own.by_argument for own in alone.values()):
+            return divided_by_an_argument()
+        if together is None or together.outline != loss.outline:
+            return _depends_on_the_batch()
+        alike = {example: own for example, own in alone.items() if own.outline == loss.outline}
+        powers = [self._power(index, together, alike) for index in range(len(loss.inputs))]
+        if None in powers or (self._drew and not alike):
+            return _depends_on_the_batch()
+        before = loss.powers
+        loss.powers = tuple(power or 0 for power in powers)
+        losses = together.losses()
+        for example, own in alone.items():
+            if not (self._drew or self._close(losses, example, own.losses()[0])):
+                loss.powers = before
+                return _depends_on_the_batch()
+        if error := self._rescaled_outside(loss):
+            return error
+        loss.note_check()
+        return None
+
+    def _power(self, index: int, together: OwnLoss, alone: dict[int, OwnLoss]) -> int | None:
+        """Return the power of B by which an input exceeds what it is for an example alone."""
+        if self._drew and together.by_example[index]:
+            return 0
+        values = _rows(together, index)
+        for power in (together.powers[index], 0, 1, -1):
+            scaled = values / together.examples**power
+            if all(self._close(scaled, n, _rows(own, index)[0]) for n, own in alone.items()):
+                return power
+        return None
+
+    def _close(self, values: Tensor, example: int, alone: Tensor) -> bool:
+        size = values.nan_to_num(0, 0, 0).abs().max()
+        return not ((values[example] - alone).abs() > self._allowed * size).any()
+
+    def _rescaled_outside(self, loss: OwnLoss) -> UnsupportedModelError | None:
+        """The loop must not turn a sum into a mean, or the reverse, as the engine has done that."""
+        if loss.gradient is None:
+            return None
+        losses, whole, factor = loss.losses(), float(loss.whole), float(loss.gradient)
+        is_sum = abs(whole - float(losses.sum())) < abs(whole - float(losses.mean()))
+        if is_sum != self._recorder.own_losses.mean:
+            return None
+        if abs(factor * loss.examples ** (1 if is_sum else -1) - 1) > 1e-5:
+            return None
+        kind = "sum" if is_sum else "mean"
+        return UnsupportedModelError(
+            f"the model returns a {kind}, which the loop scales by the batch's {loss.examples} "
+            "examples. Each example already gets the loss that it has alone; call backward on the "
+            "model's loss as it is"
+        )
+
+
+class _WithoutNoise(WithoutDropout):
+    """Puts a constant in place of Gaussian noise, such as a VAE's."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func not in _GAUSSIAN:
+            return super().__torch_function__(func, types, args, kwargs)
+        like = args[0].device if args and isinstance(args[0], Tensor) else None
+        device = (kwargs or {}).get("device") or like or torch.get_default_device()
+        state = RandomState(torch.device(device))
+        result = func(*args, **kwargs or {}).fill_(0.5)
+        state.restore()
+        return result
+
+
+def _rows(loss: OwnLoss, index: int) -> Tensor:
+    """Return an input on the host, with a row for each example."""
+    value = torch.as_tensor(loss.inputs[index]).cpu().double()
+    return value if loss.by_example[index] else value.expand(loss.examples, *value.shape)
+
+
+def _depends_on_the_batch() -> UnsupportedModelError:
+    return UnsupportedModelError(
+        "the model's own loss gives an example another value in the batch than alone, so it cannot "
+        "be split by example. Look for a term or a divisor that depends on the other examples or "
+        "on their number, and compute it for each example alone"
+    )

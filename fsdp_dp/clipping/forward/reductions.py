@@ -1,0 +1,203 @@
+"""Reads a reduction of the whole batch as terms and weights, and adds those up by example."""
+
+import functools
+import inspect
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fsdp_dp.clipping.forward.operations import named
+from fsdp_dp.clipping.forward.routing import Route
+from fsdp_dp.precision.dtypes import wide, widen
+
+_SUMS, _MEANS, _COUNTS = named("sum"), named("mean"), named("count_nonzero")
+LINEAR = _SUMS | _MEANS
+ALONG_AXES = LINEAR | _COUNTS
+NORMS = named("norm") | {torch.linalg.norm, torch.linalg.vector_norm}
+DOTS = named("dot")
+LOSSES = frozenset(
+    function
+    for name, function in vars(F).items()
+    if name.endswith(("_loss", "_with_logits", "binary_cross_entropy")) or name == "kl_div"
+) | {F.cross_entropy}
+REDUCTIONS = ALONG_AXES | NORMS | DOTS | LOSSES
+
+_signature = functools.cache(inspect.signature)
+
+
+class Terms(NamedTuple):
+    """The sum of `values` over that of `weights`, which have their shape. None stands for 1."""
+
+    values: Tensor
+    weights: Tensor | float | None
+
+
+def reduced_axes(args: Sequence[Any], kwargs: dict[str, Any]) -> set[int]:
+    """Return the axes that one of `ALONG_AXES` removes."""
+    if kwargs.get("keepdim") or (len(args) > 2 and args[2]):
+        return set()
+    axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+    dimensions = max(args[0].dim(), 1)
+    if isinstance(axes, int):
+        return {axes % dimensions}
+    return {axis % dimensions for axis in axes or range(dimensions)}
+
+
+def is_euclidean(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Tell whether one of `NORMS` gives the root of the sum of all squares."""
+    order = args[1] if len(args) > 1 else kwargs.get("p", kwargs.get("ord"))
+    return len(args) < 3 and kwargs.get("dim") is None and order in (None, 2, "fro")
+
+
+def terms_of(func: Any, values: Tensor, *others: Any) -> Terms:
+    """Return the terms of a reduction that is no loss. Those of a norm are the squares."""
+    if func in DOTS:
+        return Terms(values * others[0], None)
+    if func in NORMS:
+        return Terms(widen(values).square(), None)
+    if func in _COUNTS:
+        return Terms(values != 0, None)
+    return Terms(values, 1.0 if func in _MEANS else None)
+
+
+class LossCall:
+    """A call of one of `LOSSES`."""
+
+    def __init__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._func, self._given = func, _signature(func).bind(*args, **kwargs).arguments
+        self.reduction = self._given.pop("reduction", "mean")
+        mean, reduce = self._given.pop("size_average", None), self._given.pop("reduce", None)
+        if mean is not None or reduce is not None:  # the older spelling, which torch prefers
+            self.reduction = "none" if reduce is False else "sum" if mean is False else "mean"
+        classes = func in (F.cross_entropy, F.nll_loss)
+        self._has_labels = classes and not self._given["target"].is_floating_point()
+        # Whether autograd saves the same tensors for the terms as for their reduction.
+        self.saves_alike = self._has_labels and not self._given.get("label_smoothing")
+
+    def terms(self) -> Terms:
+        func, given = self._func, self._given
+        first, *rest = list(given)[:2]
+        options = {name: value for name, value in given.items() if name not in (first, *rest)}
+        values = func(*(given[name] for name in (first, *rest)), **options, reduction="none")
+        weight = given.get("weight")
+        if self.reduction == "sum":
+            return Terms(values, None)
+        if self.reduction == "batchmean":
+            return Terms(values, 1 / max(values.shape[1:].numel(), 1))
+        if self._has_labels:
+            counts = given["target"] != given.get("ignore_index", -100)
+            if weight is None:
+                return Terms(values, counts)
+            return Terms(
+                values, F.embedding(given["target"] * counts, weight[:, None])[..., 0] * counts
+            )
+        if func is F.ctc_loss:
+            lengths = torch.as_tensor(given["target_lengths"]).to(values.device)
+            return Terms(values / lengths.clamp(min=1), 1.0)
+        if func in (F.mse_loss, F.l1_loss) and weight is not None:
+            return Terms(values, weight)
+        return Terms(values, 1.0)
+
+
+def reduced(terms: Terms) -> Tensor:
+    """Return the value for the whole batch."""
+    values, weights = terms
+    total = values.sum(dtype=wide(values.dtype))
+    if isinstance(weights, Tensor):
+        total = total / weights.sum(dtype=total.dtype)
+    elif weights is not None:
+        total = total / (weights * values.numel())
+    return total.to(values.dtype)
+
+
+class OwnersKind(NamedTuple):
+    """What of `Owners` stays the same from batch to batch."""
+
+    axis: int
+    interleaved: bool
+    routed: bool
+
+
+class Owners(NamedTuple):
+    """Whose each element of a tensor is."""
+
+    examples: int
+    axis: int = 0
+    interleaved: bool = False  # that axis is (T · B), and not (B · T)
+    route: Route | None = None  # to that axis, if the data has picked the rows
+
+    @property
+    def kind(self) -> OwnersKind:
+        return OwnersKind(self.axis, self.interleaved, self.route is not None)
+
+    def reduced(self, terms: Terms) -> Tensor:
+        """Return the value for each example alone, which is zero where the divisor is."""
+        values, weights = terms
+        sums = self._sums(values)
+        if weights is None:
+            return sums
+        if isinstance(weights, Tensor):
+            return quotient(sums, self._sums(weights))
+        if self.route is None:
+            return sums / (weights * max(values.numel() // self.examples, 1))
+        return quotient(sums, self._sums(sums.new_full((), weights).expand(values.shape)))
+
+    def _sums(self, values: Tensor) -> Tensor:
+        dtype = wide(values.dtype) if values.is_floating_point() else torch.int64
+        if self.route is not None:
+            positions, length = self.route
+            each = length // self.examples
+            owners = positions % self.examples if self.interleaved else positions // each
+            rows = values[..., None].flatten(1).sum(1, dtype=dtype)
+            return rows.new_zeros(self.examples).index_add(0, owners, rows)
+        if self.examples == 1:
+            return values.sum(dtype=dtype)[None]
+        each = values.shape[self.axis] // self.examples
+        sizes = (each, self.examples) if self.interleaved else (self.examples, each)
+        values, own = values.unflatten(self.axis, sizes), self.axis + self.interleaved
+        return values.sum([axis for axis in range(values.dim()) if axis != own], dtype=dtype)
+
+
+def quotient(dividend: Any, divisor: Tensor) -> Tensor:
+    """Divide, with zero for a result and for its gradient where `divisor` is zero."""
+    absent = divisor == 0
+    return (dividend / divisor.masked_fill(absent, 1)).masked_fill(absent, 0)
+
+
+def root(squares: Tensor) -> Tensor:
+    """Return the square root, with a gradient of zero at zero, as a norm has."""
+    absent = squares == 0
+    return squares.masked_fill(absent, 1).sqrt().masked_fill(absent, 0)
+
+
+class OwnerFinder:
+    """Reads the owners off shapes. What a forward rules out stays so when sizes later coincide.
+
+    A wrong reading makes the examples seem to mix, which the checks refuse.
+    """
+
+    def __init__(self, batch_first: bool) -> None:
+        self._batch_first = batch_first
+        self._possible: dict[Hashable, list[tuple[int, bool]]] = {}
+
+    def find(
+        self, key: Hashable, shape: torch.Size, examples: int, route: Route | None
+    ) -> Owners | None:
+        if examples == 1 and route is None:
+            return Owners(1)
+        if route is not None and route.length and route.length % examples == 0:
+            return Owners(examples, 0, not self._batch_first, route)
+        axes = [axis for axis, size in enumerate(shape) if size == examples]
+        if not self._batch_first:
+            axes.sort(key=lambda axis: axis != 1)
+        ways = [(axis, False) for axis in axes]
+        if shape and shape[0] % examples == 0:
+            ways.append((0, not self._batch_first))
+        ways = [way for way in ways if way in self._possible.get(key, ways)] or ways
+        if not ways:
+            return None
+        self._possible[key] = ways
+        return Owners(examples, *ways[0])
