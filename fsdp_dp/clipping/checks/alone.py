@@ -52,8 +52,15 @@ class AloneCheck:
 
     def _run(self, recording: Recording) -> dict[int, OwnLoss]:
         call = dataclasses.replace(self._call, recording=recording)
-        with _WithoutNoise():
-            losses = self._recorder.replay(call).own_losses
+        try:
+            with _WithoutNoise():
+                losses = self._recorder.replay(call).own_losses
+        except Exception as error:
+            error.add_note(
+                "To check its own loss, the model ran on one example of the batch alone. Give it "
+                "arguments that hold the examples along their first dimension."
+            )
+            raise
         self._drew |= recording.drew
         return losses
 
@@ -72,7 +79,10 @@ class AloneCheck:
         loss.powers = tuple(power or 0 for power in powers)
         losses = together.losses()
         for example, own in alone.items():
-            if not (self._drew or self._close(losses, example, own.losses()[0])):
+            # The model's own value, which is NaN if it has no label, is what both must give.
+            values = [own.losses()] if self._drew else [own.losses(), losses[example]]
+            size = torch.cat([own.whole.flatten(), losses]).nan_to_num(0, 0, 0).abs().max()
+            if any((value - own.whole).abs() > self._allowed * size for value in values):
                 loss.powers = before
                 return _depends_on_the_batch()
         if error := self._rescaled_outside(loss):
@@ -85,15 +95,14 @@ class AloneCheck:
         if self._drew and together.by_example[index]:
             return 0
         values = _rows(together, index)
+        allowed = self._allowed if isinstance(together.inputs[index], Tensor) else 1e-6
         for power in (together.powers[index], 0, 1, -1):
             scaled = values / together.examples**power
-            if all(self._close(scaled, n, _rows(own, index)[0]) for n, own in alone.items()):
+            size = scaled.nan_to_num(0, 0, 0).abs().max()
+            errors = (scaled[example] - _rows(own, index)[0] for example, own in alone.items())
+            if not any((error.abs() > allowed * size).any() for error in errors):
                 return power
         return None
-
-    def _close(self, values: Tensor, example: int, alone: Tensor) -> bool:
-        size = values.nan_to_num(0, 0, 0).abs().max()
-        return not ((values[example] - alone).abs() > self._allowed * size).any()
 
     def _rescaled_outside(self, loss: OwnLoss) -> UnsupportedModelError | None:
         """The loop must not turn a sum into a mean, or the reverse, as the engine has done that."""
@@ -131,7 +140,7 @@ class _WithoutNoise(WithoutDropout):
 
 def _rows(loss: OwnLoss, index: int) -> Tensor:
     """Return an input on the host, with a row for each example."""
-    value = torch.as_tensor(loss.inputs[index]).cpu().double()
+    value = torch.as_tensor(loss.inputs[index], dtype=torch.float64, device="cpu")
     return value if loss.by_example[index] else value.expand(loss.examples, *value.shape)
 
 

@@ -77,12 +77,17 @@ class MixingCheck:
             where = "the model, on another rank,"
             if found:
                 where = find_culprit(before, after, worst.kept, worst.allowed)
+            in_its_loss = ""
+            if not self._call.own_losses.keys().isdisjoint(self._call.used):
+                in_its_loss = (
+                    ". The model's own loss must hold no load-balancing or contrastive term"
+                )
             raise UnsupportedModelError(
                 f"{where} mixes examples: replacing some changed the outputs of the others, so "
                 "none has a gradient of its own. Look for statistics, a mean, a softmax, "
                 "negatives, padding or an expert's capacity that span the batch, and compute them "
                 "for each example alone. Give an argument that all examples share a first "
-                "dimension of 1"
+                f"dimension of 1{in_its_loss}"
             )
 
     def _run(self, donors: Tensor | None, exaggerate: bool) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Finds the examples in a call of the model."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,11 @@ class Batch:
     def numbers(self) -> list[Any]:
         """The Python numbers among the arguments."""
         args, kwargs = self._arguments
-        return [value for value in (*args, *kwargs.values()) if type(value) in (int, float)]
+        values = [*args, *kwargs.values()]
+        values += [
+            entry for value in values if isinstance(value, Mapping) for entry in value.values()
+        ]
+        return [value for value in values if type(value) in (int, float)]
 
     def is_batch_independent(self, tensor: Tensor) -> bool:
         """Tell whether an argument is taken to be the same for all examples."""

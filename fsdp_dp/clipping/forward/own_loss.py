@@ -20,13 +20,12 @@ from fsdp_dp.trees import map_tensors, tensors_in
 class _Result(NamedTuple):
     """Stands for an input, or for an earlier step's result."""
 
-    index: int
+    position: int
 
 
 class _Step(NamedTuple):
     func: Any
-    args: Any
-    kwargs: dict[str, Any]
+    arguments: Any  # (args, kwargs)
     detached: bool
 
 
@@ -48,7 +47,7 @@ class OwnLoss:
         steps = [total for total in totals if total.func is not None]
         results = {total: _Result(index) for index, total in enumerate(inputs + steps)}
         self._steps = [
-            _Step(step.func, *_replaced(step.arguments, Total, results.get), step.detached)
+            _Step(step.func, _replaced(step.arguments, Total, results.get), step.detached)
             for step in steps
         ]
         self.examples, self._cache, self.whole = examples, cache, widen(value.detach())
@@ -95,8 +94,8 @@ class OwnLoss:
 
     def _of_one_example(self, *inputs: Any) -> Tensor:
         results = list(inputs)
-        for func, args, kwargs, detached in self._steps:
-            args, kwargs = _replaced((args, kwargs), _Result, lambda own: results[own.index])
+        for func, arguments, detached in self._steps:
+            args, kwargs = _replaced(arguments, _Result, lambda own: results[own.position])
             if func in DIVISIONS and len(args) == 2 and isinstance(args[1], Tensor) and not kwargs:
                 func = quotient  # an example with no label has no loss
             result = func(*args, **kwargs)
@@ -121,7 +120,7 @@ class OwnLosses:
         self, outputs: Mapping[int, Tensor], examples: int
     ) -> tuple[dict[int, OwnLoss], dict[int, Tensor]]:
         """Return the `outputs` that can be split, and for each the examples' losses."""
-        found, losses, done = {}, {}, dict[int, int]()
+        found, losses, done = dict[int, OwnLoss](), dict[int, Tensor](), dict[int, int]()
         for index, output in outputs.items():
             if (first := done.get(id(output))) is not None:
                 found[index], losses[index] = found[first], losses[first]

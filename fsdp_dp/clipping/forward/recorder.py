@@ -78,6 +78,7 @@ class ForwardRecorder:
         attributes = (value for table in self._attributes for value in table.values())
         self._generators = [value for value in attributes if isinstance(value, torch.Generator)]
         self._calls, self._placeholder = 0, Placeholder()
+        self._scalar_outputs: set[int] = set()  # by their index
         # Of the call that is running.
         self._recording: Recording | None = None
         self._batch: Batch | None = None
@@ -212,9 +213,13 @@ class ForwardRecorder:
     ) -> tuple[dict[int, OwnLoss], dict[int, Tensor]]:
         if not any(self.interceptor.totals.tables):
             return {}, {}
-        tensors = enumerate(tensors_in(output))
+        examples, tensors = batch.shape.examples, enumerate(tensors_in(output))
         scalars = {index: t for index, t in tensors if t.requires_grad and t.numel() == 1}
-        return self.own_losses.split(scalars, batch.shape.examples)
+        if examples > 1:
+            self._scalar_outputs = set(scalars)
+        # A lone example's output of shape (1,) is a total only if it is one for several.
+        scalars = {i: t for i, t in scalars.items() if not t.dim() or i in self._scalar_outputs}
+        return self.own_losses.split(scalars, examples)
 
     def _end(self, output: Any) -> tuple[Batch, Turn, Chain]:
         batch, self._batch = self._batch, None

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_dp.clipping.forward.operations import named
+from fsdp_dp.clipping.forward.operations import LISTS, named
 from fsdp_dp.clipping.forward.routing import Route
 from fsdp_dp.precision.dtypes import wide, widen
 
@@ -21,8 +21,8 @@ DOTS = named("dot")
 LOSSES = frozenset(
     function
     for name, function in vars(F).items()
-    if name.endswith(("_loss", "_with_logits", "binary_cross_entropy")) or name == "kl_div"
-) | {F.cross_entropy}
+    if name.endswith(("_loss", "_with_logits", "cross_entropy", "kl_div"))
+)
 REDUCTIONS = ALONG_AXES | NORMS | DOTS | LOSSES
 
 _signature = functools.cache(inspect.signature)
@@ -41,14 +41,16 @@ def reduced_axes(args: Sequence[Any], kwargs: dict[str, Any]) -> set[int]:
         return set()
     axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
     dimensions = max(args[0].dim(), 1)
-    if isinstance(axes, int):
-        return {axes % dimensions}
-    return {axis % dimensions for axis in axes or range(dimensions)}
+    if axes is not None and not isinstance(axes, LISTS):
+        return {int(axes) % dimensions}
+    return {int(axis) % dimensions for axis in axes or range(dimensions)}
 
 
-def is_euclidean(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def is_euclidean(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Tell whether one of `NORMS` gives the root of the sum of all squares."""
     order = args[1] if len(args) > 1 else kwargs.get("p", kwargs.get("ord"))
+    if func is torch.linalg.norm and order == 2 and args[0].dim() == 2:  # the spectral norm
+        return False
     return len(args) < 3 and kwargs.get("dim") is None and order in (None, 2, "fro")
 
 
@@ -72,10 +74,12 @@ class LossCall:
         mean, reduce = self._given.pop("size_average", None), self._given.pop("reduce", None)
         if mean is not None or reduce is not None:  # the older spelling, which torch prefers
             self.reduction = "none" if reduce is False else "sum" if mean is False else "mean"
-        classes = func in (F.cross_entropy, F.nll_loss)
+        classes = func.__name__ in ("cross_entropy", "nll_loss", "linear_cross_entropy")
         self._has_labels = classes and not self._given["target"].is_floating_point()
         # Whether autograd saves the same tensors for the terms as for their reduction.
-        self.saves_alike = self._has_labels and not self._given.get("label_smoothing")
+        self.saves_alike = (
+            func is F.cross_entropy and self._has_labels and not self._given.get("label_smoothing")
+        )
 
     def terms(self) -> Terms:
         func, given = self._func, self._given
@@ -88,7 +92,8 @@ class LossCall:
         if self.reduction == "batchmean":
             return Terms(values, 1 / max(values.shape[1:].numel(), 1))
         if self._has_labels:
-            counts = given["target"] != given.get("ignore_index", -100)
+            ignored = given.get("ignore_index")
+            counts = given["target"] != (-100 if ignored is None else ignored)
             if weight is None:
                 return Terms(values, counts)
             return Terms(

@@ -102,7 +102,9 @@ class Totals:
     def begin(self, batch: Batch) -> None:
         self.open, self._examples, self._reductions = True, batch.shape.examples, 0
         self._numbers = batch.numbers
-        self._has_scalar_argument = any(not tensor.dim() for tensor in batch.tensors)
+        self._has_scalar_argument = any(
+            t.numel() == 1 and (not t.dim() or self._examples > 1) for t in batch.tensors
+        )
 
     def clear(self) -> None:
         self.open, self._counts, self.doubts = False, [], {}
@@ -127,13 +129,13 @@ class Totals:
     def wants(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if any(self.tables) and any(map(self.of, operands_of(args, kwargs))):
             return True
-        if func not in reductions.REDUCTIONS or not args or "out" in kwargs:
+        if func not in reductions.REDUCTIONS or not args or kwargs.get("out") is not None:
             return False
         if func in reductions.ALONG_AXES:
             axes = reductions.reduced_axes(args, kwargs)
             if 0 not in axes or (len(axes) < args[0].dim() and len(args[0]) != self._examples):
                 return False
-        elif func in reductions.NORMS and not reductions.is_euclidean(args, kwargs):
+        elif func in reductions.NORMS and not reductions.is_euclidean(func, args, kwargs):
             return False
         operands = operands_of(args, kwargs)
         plain = all(
