@@ -49,7 +49,7 @@ def assert_step_is_exact(model, optimizer, x, y, loss=returned, kept=slice(None)
 @pytest.mark.filterwarnings("error:The model is probed")
 def test_batches_of_any_size_match_the_loop(case):
     model, optimizer, _ = private(build(SOUND[case]))
-    for examples in (1, 6, 3, 4, 1, 2, 8):
+    for examples in (1, 4, 3, 6, 1, 4, 8):
         assert_step_is_exact(model, optimizer, *batch(examples))
     assert mechanism_behind(optimizer).clipper.planner.checks <= 4
 

@@ -59,7 +59,7 @@ def vae_over_the_batch_size(m, x, y):
 
 
 def accumulated_in_place(m, x, y):
-    total = torch.zeros((), dtype=x.dtype, device=x.device)
+    total = x.new_zeros(())
     for step in logits(m, x).unbind(1):
         total += step.square().mean()
     total /= x.shape[1]
@@ -89,6 +89,11 @@ def distilled(m, x, y):
     return F.kl_div(logits(m, x).log_softmax(2), x.softmax(2), reduction="batchmean")
 
 
+def time_major_inside(m, x, y):
+    scores, labels = logits(m, x.transpose(0, 1)).flatten(0, 1), y.T.flatten()
+    return F.cross_entropy(scores, labels, reduction="sum") / (labels >= 0).sum()
+
+
 SOUND = {
     "cross entropy": cross_entropy,
     "class weights": lambda m, x, y: cross_entropy(
@@ -110,5 +115,12 @@ SOUND = {
     "picked rows": picked_rows,
     "picked terms": lambda m, x, y: terms(m, x, y).masked_select(y >= 0).mean(),
     "checkpointed": checkpointed,
+    "time-major inside": time_major_inside,
+    "flat rows as wide as the batch": lambda m, x, y: logits(m, x).flatten(0, 1).square().mean(),
+    "steps summed first": lambda m, x, y: terms(m, x, y).T.sum(0).square().mean(),
+    "a loop over the examples": lambda m, x, y: (
+        torch.stack([z.square().mean() for z in logits(m, x)]).sum() / len(x)
+    ),
+    "missing terms": lambda m, x, y: terms(m, x, y).masked_fill(y < 0, torch.nan).nanmean(),
     "batchmean": distilled,
 }

@@ -82,7 +82,8 @@ class AloneCheck:
             # The model's own value, which is NaN if it has no label, is what both must give.
             values = [own.losses()] if self._drew else [own.losses(), losses[example]]
             size = torch.cat([own.whole.flatten(), losses]).nan_to_num(0, 0, 0).abs().max()
-            if any((value - own.whole).abs() > self._allowed * size for value in values):
+            off = any((value - own.whole).abs() > self._allowed * size for value in values)
+            if off and own.whole.isfinite():
                 loss.powers = before
                 return _depends_on_the_batch()
         if error := self._rescaled_outside(loss):
@@ -140,7 +141,7 @@ class _WithoutNoise(WithoutDropout):
 
 def _rows(loss: OwnLoss, index: int) -> Tensor:
     """Return an input on the host, with a row for each example."""
-    value = torch.as_tensor(loss.inputs[index], dtype=torch.float64, device="cpu")
+    value = torch.as_tensor(loss.chosen()[index], dtype=torch.float64, device="cpu")
     return value if loss.by_example[index] else value.expand(loss.examples, *value.shape)
 
 

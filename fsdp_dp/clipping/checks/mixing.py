@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.checks.alone import AloneCheck
 from fsdp_dp.clipping.checks.culprit import calls_of, find_culprit
+from fsdp_dp.clipping.checks.readings import unmixed_readings
 from fsdp_dp.clipping.checks.rounds import kept_examples
 from fsdp_dp.clipping.forward.batch import can_be_exaggerated
 from fsdp_dp.clipping.forward.call import Call
@@ -59,8 +60,27 @@ class MixingCheck:
     def run(self, rounds: int) -> None:
         """Raise on all shards if, on any, the output of an example that is kept moves."""
         with torch.no_grad(), _zeros_lifted(self._recorder.layout):
+            self._read_reductions(rounds)
             self._replace_examples(rounds)
             AloneCheck(self._recorder, self._call, self._other_kernels).run(rounds)
+
+    def _read_reductions(self, rounds: int) -> None:
+        """Where a reduction in the model's own loss has several readings, keep a sound one."""
+        recorder, call = self._recorder, self._call
+        losses = (call.own_losses[index] for index in call.used if index in call.own_losses)
+        unsure = any(own and len(own.kinds) > 1 for loss in losses for own in loss.readings)
+        if not recorder.layout.ranks.most_among_shards(unsure)[0]:
+            return
+        with WithoutDropout():
+            before = recorder.replay(call).own_losses
+            changes = [
+                (kept, recorder.replay(call, _donors(kept)).own_losses)
+                for kept in kept_examples(self._examples, rounds)
+            ]
+        for index, loss in before.items():
+            after = [(kept, own[index]) for kept, own in changes if index in own]
+            for key, kind in unmixed_readings(loss, after, self._other_kernels).items():
+                recorder.own_losses.finder.narrow(key, [kind])
 
     def _replace_examples(self, rounds: int) -> None:
         model, layout = self._recorder.model, self._recorder.layout

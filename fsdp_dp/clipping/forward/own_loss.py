@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.checks.schedule import CheckSchedule
-from fsdp_dp.clipping.forward.reductions import quotient
+from fsdp_dp.clipping.forward.reductions import OwnerFinder, quotient
 from fsdp_dp.clipping.forward.totals import DIVISIONS, Total, Totals
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import widen
@@ -32,7 +32,8 @@ class _Step(NamedTuple):
 class LossCache:
     """What the checks have found out about one model's losses."""
 
-    def __init__(self) -> None:
+    def __init__(self, finder: OwnerFinder) -> None:
+        self.finder = finder
         self.powers: dict[Hashable, tuple[int, ...]] = {}  # of B in each input, by outline
         self.checked: set[Hashable] = set()
 
@@ -60,8 +61,8 @@ class OwnLoss:
             tuple(isinstance(value, Tensor) or (value == 0,) for value in self.inputs),
             tuple((step.func, *map(results.get, step.operands)) for step in steps),
         )
-        self._kinds = tuple(total.kind for total in inputs)
-        self.routed = any(kind and kind.routed for kind in self._kinds)
+        self.readings = [total.readings for total in inputs]
+        self.routed = any(kind.routed for own in self.readings if own for kind in own.kinds)
 
     @property
     def powers(self) -> tuple[int, ...]:
@@ -79,11 +80,16 @@ class OwnLoss:
     def note_check(self) -> None:
         self._cache.checked.add(self._key())
 
+    def chosen(self, inputs: Sequence[Any] | None = None) -> list[Any]:
+        """Return `inputs`, or else its own, with each reduction in its likeliest reading."""
+        triples = zip(inputs or self.inputs, self.readings, self._kinds(), strict=True)
+        return [value[own.kinds.index(kind)] if own else value for value, own, kind in triples]
+
     def losses(self, inputs: Sequence[Any] | None = None) -> Tensor:
         """Return each example's, from `inputs` or else from its own."""
         values = [
             value * self.examples**-power if power else value
-            for value, power in zip(inputs or self.inputs, self.powers, strict=True)
+            for value, power in zip(self.chosen(inputs), self.powers, strict=True)
         ]
         if not self._steps:
             return values[0]
@@ -102,18 +108,23 @@ class OwnLoss:
             results.append(result.detach() if detached else result)
         return results[-1]
 
+    def _kinds(self) -> tuple[Any, ...]:
+        left = self._cache.finder.left
+        return tuple(own and left(own.key, own.kinds)[0] for own in self.readings)
+
     def _key(self) -> Hashable:
         # A count of labels passes for a multiple of B only while all examples have as many.
         counts = (v for v, p in zip(self.inputs, self.powers, strict=True) if p and type(v) is int)
         uneven = any(count % self.examples for count in counts)
-        return self.outline, self._kinds, self.by_argument, uneven
+        return self.outline, self._kinds(), self.by_argument, uneven
 
 
 class OwnLosses:
     """Splits the losses that a model returns, and reduces them again as `mean` says."""
 
     def __init__(self, totals: Totals, schedule: CheckSchedule) -> None:
-        self._totals, self._schedule, self._cache = totals, schedule, LossCache()
+        self._totals, self._schedule, self._cache = totals, schedule, LossCache(totals.finder)
+        self.finder = totals.finder
         self.mean = True
 
     def split(
@@ -220,8 +231,6 @@ def _pulled_back(
         losses = loss.losses(inputs)
     # A loss that is not finite may have a finite gradient, which must not count either.
     gradient = gradient.where(losses.isfinite(), torch.nan)
-    if losses is leaves[0]:
-        return [gradient]
     return torch.autograd.grad(losses, leaves, gradient, allow_unused=True)
 
 

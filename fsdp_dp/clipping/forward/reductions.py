@@ -15,7 +15,9 @@ from fsdp_dp.precision.dtypes import wide, widen
 
 _SUMS, _MEANS, _COUNTS = named("sum"), named("mean"), named("count_nonzero")
 LINEAR = _SUMS | _MEANS
-ALONG_AXES = LINEAR | _COUNTS
+_NAN_MEANS = named("nanmean")
+_WITHOUT_NAN = _NAN_MEANS | named("nansum")
+ALONG_AXES = LINEAR | _COUNTS | _WITHOUT_NAN
 NORMS = named("norm") | {torch.linalg.norm, torch.linalg.vector_norm}
 DOTS = named("dot")
 LOSSES = frozenset(
@@ -60,6 +62,9 @@ def terms_of(func: Any, values: Tensor, *others: Any) -> Terms:
         return Terms(values * others[0], None)
     if func in NORMS:
         return Terms(widen(values).square(), None)
+    if func in _WITHOUT_NAN:
+        missing = values.isnan()
+        return Terms(values.masked_fill(missing, 0), ~missing if func in _NAN_MEANS else None)
     if func in _COUNTS:
         return Terms(values != 0, None)
     return Terms(values, 1.0 if func in _MEANS else None)
@@ -124,6 +129,15 @@ class OwnersKind(NamedTuple):
     axis: int
     interleaved: bool
     routed: bool
+    staged: bool
+
+
+class Readings(NamedTuple):
+    """The ways in which the rows of one reduction may belong to the examples."""
+
+    key: Hashable
+    shape: torch.Size
+    kinds: list[OwnersKind]
 
 
 class Owners(NamedTuple):
@@ -133,10 +147,11 @@ class Owners(NamedTuple):
     axis: int = 0
     interleaved: bool = False  # that axis is (T · B), and not (B · T)
     route: Route | None = None  # to that axis, if the data has picked the rows
+    staged: bool = False  # the elements are those of an earlier reduction's operand
 
     @property
     def kind(self) -> OwnersKind:
-        return OwnersKind(self.axis, self.interleaved, self.route is not None)
+        return OwnersKind(self.axis, self.interleaved, self.route is not None, self.staged)
 
     def reduced(self, terms: Terms) -> Tensor:
         """Return the value for each example alone, which is zero where the divisor is."""
@@ -179,30 +194,35 @@ def root(squares: Tensor) -> Tensor:
 
 
 class OwnerFinder:
-    """Reads the owners off shapes. What a forward rules out stays so when sizes later coincide.
+    """Reads the possible owners off shapes. What is ruled out stays so when sizes later coincide.
 
-    A wrong reading makes the examples seem to mix, which the checks refuse.
+    Where several readings fit, a check picks one. A wrong one would make the examples seem to mix.
     """
 
     def __init__(self, batch_first: bool) -> None:
-        self._batch_first = batch_first
-        self._possible: dict[Hashable, list[tuple[int, bool]]] = {}
+        self.batch_first = batch_first
+        self._possible: dict[Hashable, list[OwnersKind]] = {}
 
-    def find(
-        self, key: Hashable, shape: torch.Size, examples: int, route: Route | None
-    ) -> Owners | None:
-        if examples == 1 and route is None:
-            return Owners(1)
-        if route is not None and route.length and route.length % examples == 0:
-            return Owners(examples, 0, not self._batch_first, route)
-        axes = [axis for axis, size in enumerate(shape) if size == examples]
-        if not self._batch_first:
+    def fitting(self, shape: torch.Size, examples: int, route: Route | None) -> list[Owners]:
+        """Return the readings that fit a shape, the likeliest first."""
+        if route is not None and (not route.length or route.length % examples):
+            route = None
+        if examples == 1:
+            return [Owners(1, route=route)]
+        axes = [] if route else [axis for axis, size in enumerate(shape) if size == examples]
+        if not self.batch_first:
             axes.sort(key=lambda axis: axis != 1)
-        ways = [(axis, False) for axis in axes]
-        if shape and shape[0] % examples == 0:
-            ways.append((0, not self._batch_first))
-        ways = [way for way in ways if way in self._possible.get(key, ways)] or ways
-        if not ways:
-            return None
-        self._possible[key] = ways
-        return Owners(examples, *ways[0])
+        found = [Owners(examples, axis) for axis in axes]
+        if route or (shape and shape[0] % examples == 0 and 0 not in axes):
+            orders = not self.batch_first, self.batch_first
+            found += [Owners(examples, 0, interleaved, route) for interleaved in orders]
+        return found
+
+    def narrow(self, key: Hashable, kinds: list[OwnersKind]) -> list[OwnersKind]:
+        """Rule out all but these `kinds` for the reduction known by `key`. Return what is left."""
+        self._possible[key] = self.left(key, kinds)
+        return self._possible[key]
+
+    def left(self, key: Hashable, kinds: list[OwnersKind]) -> list[OwnersKind]:
+        """Return the `kinds` that are not ruled out, or all if they all are."""
+        return [kind for kind in kinds if kind in self._possible.get(key, ())] or kinds

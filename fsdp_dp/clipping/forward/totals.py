@@ -27,7 +27,7 @@ from fsdp_dp.clipping.forward import reductions
 from fsdp_dp.clipping.forward.batch import Batch
 from fsdp_dp.clipping.forward.operations import TO_PYTHON, named, operands_of
 from fsdp_dp.clipping.forward.provenance import Provenance
-from fsdp_dp.clipping.forward.reductions import OwnerFinder, Owners, OwnersKind, Terms
+from fsdp_dp.clipping.forward.reductions import OwnerFinder, Owners, Readings, Terms
 from fsdp_dp.clipping.forward.routing import Routes
 from fsdp_dp.clipping.forward.tables import ByIdentity
 
@@ -57,7 +57,7 @@ class Total:
     arguments: Any = ()  # (args, kwargs), with totals for the tensors and numbers
     value: Any = None
     by_example: bool = False  # whether `value` has a row for each, or is a constant
-    kind: OwnersKind | None = None
+    readings: Readings | None = None  # of a reduction, whose `value` is stacked by them
     summed: bool = False  # whether it holds a sum over the batch that no other sum divides
     by_argument: bool = False  # whether it divides such a sum by one of the model's arguments
     detached: bool = False
@@ -87,7 +87,7 @@ class Totals:
         self, mode: TorchFunctionMode, provenance: Provenance, routes: Routes, batch_first: bool
     ) -> None:
         self._mode, self._provenance, self._routes = mode, provenance, routes
-        self._finder = OwnerFinder(batch_first)
+        self.finder = OwnerFinder(batch_first)
         self._table, self._first_stages = ByIdentity[_Entry](), ByIdentity[_FirstStage]()
         self._by_node: dict[Any, Total] = {}
         self.tables = self._table.entries, self._by_node
@@ -171,7 +171,8 @@ class Totals:
             else:
                 with torch_compat.saved_tensors_kept():
                     result = reductions.reduced(terms)
-        self._split(func, result, terms, terms.values, doubts)
+        readings = [(owners, terms) for owners in self._owners(terms.values)]
+        self._split(func, result, terms.values, readings, doubts)
         return result
 
     def _reduce(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -184,12 +185,14 @@ class Totals:
             self._first_stages.put(result, _FirstStage(func, args[0], axes, versions))
             return result
         with torch_compat.saved_tensors_kept():
-            rows, values = args[0], args[0]
-            if stage := self._first_stage(func, rows):
-                rows = stage.source
-                values = stage.func(rows, stage.axes) if stage.axes else rows
-            terms = reductions.terms_of(func, values, *args[1:])
-        self._split(func, result, terms, rows, doubts)
+            terms = reductions.terms_of(func, *args)
+            readings = [(owners, terms) for owners in self._owners(args[0])]
+            if stage := self._first_stage(func, args[0]):
+                values = stage.func(stage.source, stage.axes) if stage.axes else stage.source
+                readings.insert(
+                    0, (Owners(self._examples, staged=True), reductions.terms_of(func, values))
+                )
+        self._split(func, result, args[0], readings, doubts)
         return result
 
     def _first_stage(self, func: Any, tensor: Tensor) -> _FirstStage | None:
@@ -198,31 +201,38 @@ class Totals:
             return None
         if torch_compat.versions([stage.source, tensor]) != stage.versions:
             return None
-        owners = self._owners(func, stage.source)
-        return stage if owners and owners.axis == 0 else None
+        return stage
 
-    def _owners(self, func: Any, rows: Tensor) -> Owners | None:
-        key = self._reductions, func, rows.dim()
-        return self._finder.find(key, rows.shape, self._examples, self._routes.of(rows))
+    def _owners(self, rows: Tensor) -> list[Owners]:
+        return self.finder.fitting(rows.shape, self._examples, self._routes.of(rows))
 
     def _split(
-        self, func: Any, result: Tensor, terms: Terms, rows: Tensor, doubts: list[Tensor | bool]
+        self,
+        func: Any,
+        result: Tensor,
+        rows: Tensor,
+        readings: list[tuple[Owners, Terms]],
+        doubts: list[Tensor | bool],
     ) -> None:
-        """Enter `result` as an input, if it shows whose the `rows` behind its `terms` are."""
-        owners = self._owners(func, rows)
+        """Enter `result`, a reduction of `rows`, as an input if any of the `readings` is left."""
+        key = self._reductions, func, rows.dim()
         self._reductions += 1
-        if owners is None or owners.route is None:
+        kinds = [owners.kind for owners, _ in readings]
+        kinds = self.finder.narrow(key, kinds) if self._examples > 1 else kinds[:1]
+        routed = any(kind.routed for kind in kinds)
+        if not routed:
             self._routes.doubt(doubts)
         picked = self._routes.moved.get(rows) and rows.shape[:1] != (self._examples,)
         if picked and self._examples > 1 and torch.is_grad_enabled():
             self._enter(result, Total())
-        elif owners is not None:
+        elif kinds:
             with torch_compat.saved_tensors_kept():
-                value = owners.reduced(terms)
+                values = [own.reduced(terms) for own, terms in readings if own.kind in kinds]
+                value = torch.stack(values) if len(values) > 1 else values[0][None]
                 value = reductions.root(value) if func in reductions.NORMS else value
-            summed = terms.weights is None
-            total = Total(value=value, by_example=True, kind=owners.kind, summed=summed)
-            if owners.route is not None:
+            total = Total(value=value, by_example=True, readings=Readings(key, rows.shape, kinds))
+            total.summed = readings[0][1].weights is None
+            if routed:
                 self.doubts[total] = doubts
             self._enter(result, total)
 
@@ -246,10 +256,15 @@ class Totals:
         elif isinstance(result, Tensor) and total is not None:
             if result is operands[0] and versions == torch_compat.versions(operands):
                 return result
-            if result.numel() <= size or func in _JOINS:
+            joined = func in _JOINS and not self._has_one_for_each(result)
+            if joined or (result.numel() <= size and func not in _JOINS):
                 total.detached = not result.requires_grad
                 self._enter(result, total)
         return result
+
+    def _has_one_for_each(self, stack: Tensor) -> bool:
+        """Tell whether a stack is that of a loop over the examples, whose entries are no totals."""
+        return self._routes.cut and self.finder.batch_first and len(stack) == self._examples
 
     def _is_constant(self, tensor: Tensor) -> bool:
         """Take any tensor with no gradient for one. The checks refuse it if it is not."""
