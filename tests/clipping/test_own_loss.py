@@ -10,6 +10,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
+from benchmarks.memory import peak_of_run
 from fsdp_dp import UnsupportedModelError
 from fsdp_dp.optimizer import mechanism_behind
 from tests.support import models, reference
@@ -141,6 +142,28 @@ def test_a_time_major_model():
     model, optimizer, _ = private(build(loss), batch_first=False)
     for examples in (4, 6, 2, 4):
         assert_step_is_exact(model, optimizer, *batch(examples), time_major)
+
+
+def test_a_check_with_one_step_does_not_vouch_for_the_order_of_several():
+    model, optimizer, _ = private(build(SOUND["time-major inside"]))
+    x, y = batch()
+    for length in (1, 1, 1, 4, 1, 3):
+        assert_step_is_exact(model, optimizer, x[:, :length], y[:, :length])
+
+
+def test_the_logits_are_not_kept_twice():
+    def peak(model, optimizer):
+        def step():
+            model(x, y).backward()
+            optimizer.step()
+
+        return peak_of_run(step)
+
+    x, y = on_device(batch(length=64))
+    plain = build(cross_entropy).to(device())
+    plain.b = nn.Linear(4, 4096, device=device())
+    ours = peak(*private(copy.deepcopy(plain))[:2])
+    assert ours < 1.1 * peak(plain, torch.optim.SGD(plain.parameters()))
 
 
 def test_a_vae_that_draws_noise_and_reconstructs_probabilities():

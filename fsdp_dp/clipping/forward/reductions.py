@@ -127,6 +127,7 @@ class OwnersKind(NamedTuple):
     """What of `Owners` stays the same from batch to batch."""
 
     axis: int
+    flat: bool
     interleaved: bool
     routed: bool
     staged: bool
@@ -145,13 +146,15 @@ class Owners(NamedTuple):
 
     examples: int
     axis: int = 0
-    interleaved: bool = False  # that axis is (T · B), and not (B · T)
+    flat: bool = False  # that axis has several rows for each example
+    interleaved: bool = False  # it is (T · B), and not (B · T)
     route: Route | None = None  # to that axis, if the data has picked the rows
     staged: bool = False  # the elements are those of an earlier reduction's operand
 
     @property
     def kind(self) -> OwnersKind:
-        return OwnersKind(self.axis, self.interleaved, self.route is not None, self.staged)
+        routed = self.route is not None
+        return OwnersKind(self.axis, self.flat, self.interleaved, routed, self.staged)
 
     def reduced(self, terms: Terms) -> Tensor:
         """Return the value for each example alone, which is zero where the divisor is."""
@@ -215,7 +218,7 @@ class OwnerFinder:
         found = [Owners(examples, axis) for axis in axes]
         if route or (shape and shape[0] % examples == 0 and 0 not in axes):
             orders = not self.batch_first, self.batch_first
-            found += [Owners(examples, 0, interleaved, route) for interleaved in orders]
+            found += [Owners(examples, 0, True, interleaved, route) for interleaved in orders]
         return found
 
     def narrow(self, key: Hashable, kinds: list[OwnersKind]) -> list[OwnersKind]:

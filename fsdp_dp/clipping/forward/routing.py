@@ -52,7 +52,8 @@ class Routes:
         self.python_saw_data = False
         self.without_gradients = False  # whether to follow all floats, in a replay that has none
         self._pieces = ByIdentity[bool]()  # cut from the first axis by numbers
-        self.cut = False  # whether such a piece was used
+        self.pieces_cut = 0
+        self._cut = False  # whether such a piece was used
         self._doubts: list[Tensor | bool] = []
         self.tables = self._routes.entries, self.moved.entries, self._pieces.entries
 
@@ -78,8 +79,9 @@ class Routes:
         """End the forward, and return flags of which one is true if it strayed."""
         for output in tensors_in(outputs):
             self._end(self.of(output))
-        doubts = self._doubts + [True] * (self.cut and self.python_saw_data)
-        self._doubts, self.cut, self.python_saw_data = [], False, False
+        doubts = self._doubts + [True] * (self._cut and self.python_saw_data)
+        self._doubts, self._cut, self.python_saw_data = [], False, False
+        self.pieces_cut = 0
         self._routes.entries.clear()
         return doubts
 
@@ -90,7 +92,7 @@ class Routes:
         if func in TO_PYTHON:
             self.python_saw_data = True
         if self._pieces.entries and self._pieces.holds_any(operands):
-            self.cut = True
+            self._cut = True
         if self.moved.entries and self.moved.holds_any(operands if func in _JOIN else operands[:1]):
             self._mark_moved(result)
         if func in _MOVING and self._follow_move(func, result, operands, args, kwargs):
@@ -131,6 +133,7 @@ class Routes:
                 cut = indexing.cuts_first_axis(func, tensor, result, args, kwargs)
                 for piece in tensors_in(result) if cut else ():
                     self._pieces.put(piece, True)
+                    self.pieces_cut += 1
             return False
         if self._may_hold_examples(tensor) and move.spares(tensor, self.examples):
             return False

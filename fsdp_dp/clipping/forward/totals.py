@@ -189,9 +189,8 @@ class Totals:
             readings = [(owners, terms) for owners in self._owners(args[0])]
             if stage := self._first_stage(func, args[0]):
                 values = stage.func(stage.source, stage.axes) if stage.axes else stage.source
-                readings.insert(
-                    0, (Owners(self._examples, staged=True), reductions.terms_of(func, values))
-                )
+                owners = Owners(self._examples, staged=True)
+                readings.insert(0, (owners, reductions.terms_of(func, values)))
         self._split(func, result, args[0], readings, doubts)
         return result
 
@@ -264,7 +263,7 @@ class Totals:
 
     def _has_one_for_each(self, stack: Tensor) -> bool:
         """Tell whether a stack is that of a loop over the examples, whose entries are no totals."""
-        return self._routes.cut and self.finder.batch_first and len(stack) == self._examples
+        return self.finder.batch_first and len(stack) == self._examples <= self._routes.pieces_cut
 
     def _is_constant(self, tensor: Tensor) -> bool:
         """Take any tensor with no gradient for one. The checks refuse it if it is not."""
