@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp import check
-from fsdp_dp.clipping.checks.criterion_probe import probed
 from fsdp_dp.clipping.forward.call import Call, trace_to_model
 from fsdp_dp.clipping.hooks import ModelHooks
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.tensor import plain
 from fsdp_dp.precision.dtypes import widen
 from fsdp_dp.trees import map_tensors, tensors_in
 
@@ -31,6 +31,7 @@ class PrivateCriterion:
     ) -> None:
         self.original = criterion
         self._boundary, self._recorder = hooks.boundary, hooks.recorder
+        self._loop = hooks.clipper.loop
         self._loss_reduction = loss_reduction
 
     def __call__(self, *args: Any, shape: Sequence[int] | None = None, **kwargs: Any) -> Tensor:
@@ -49,7 +50,7 @@ class PrivateCriterion:
         with torch.autocast(given[0].device.type, enabled=False):
             terms = self._unreduced(*args, **kwargs)
         self._refuse_broadcast(terms, given)
-        call, operations = trace_to_model(terms)
+        call = trace_to_model(terms)
         if not self._recorder.axes.batch_first:
             count = call.examples if call else self._recorder.latest_shape[:1].numel()
             turn, shape, native = self._recorder.axes.of("losses", terms, count), None, terms.shape
@@ -59,16 +60,19 @@ class PrivateCriterion:
         examples = self._count_examples(terms, shape, call)
         if examples == 0:
             return terms.sum()
-        losses = terms.reshape(examples, -1).sum(1) / self._divisors(terms, examples, args, kwargs)
-        if call and examples > 1 and self._recorder.schedule.covers(operations):
-            size = sum(tensor.numel() for tensor in given)
-            losses = probed(losses, size, self._boundary, self._recorder.schedule, operations)
+        rows, divisors = terms.reshape(examples, -1), self._divisors(terms, examples, args, kwargs)
+        losses = rows.mean(1) if divisors is None else rows.sum(1) / divisors
         if call is None:
             return losses.mean() if self._loss_reduction == "mean" else losses.sum()
         # A loss that is not finite may have a finite gradient, which must not count either.
-        call.non_finite.append(~losses.isfinite())
-        losses = losses * torch.ones_like(losses).masked_fill_(call.non_finite[-1], torch.nan)
-        return self._boundary.mean(losses, call) if self._loss_reduction == "mean" else losses.sum()
+        non_finite = ~losses.isfinite()
+        losses = losses * torch.where(non_finite, torch.nan, 1.0)
+        if examples == call.examples:
+            call.non_finite.append(plain(non_finite))
+        if self._loss_reduction == "sum":
+            return losses.sum()
+        times = call.examples // examples  # the rows that each loss stands for
+        return self._boundary.mean(losses.repeat(times) if times > 1 else losses, call)
 
     def __getattr__(self, name: str) -> Any:
         if name == "original":
@@ -112,17 +116,18 @@ class PrivateCriterion:
                     return examples
             return stated
         examples = call.examples
+        if stated < examples:  # as with pairs that were concatenated
+            examples = self._loop.examples_in(call)
         if (shape is not None and stated != examples) or len(terms) % max(examples, 1):
             raise UnsupportedModelError(
                 f"the criterion has {stated} examples, but the model's call had {examples}; "
                 "keep one row per example in the model's input and in the loss. Mask with "
-                "ignore_index instead of selecting rows, and call the model once for each half "
-                "of a pair instead of concatenating them"
+                "ignore_index instead of selecting rows"
             )
         return examples
 
-    def _divisors(self, terms: Tensor, examples: int, args: Any, kwargs: Any) -> Tensor | int:
-        """Return what the criterion's own reduction would divide by, for each example alone."""
+    def _divisors(self, terms: Tensor, examples: int, args: Any, kwargs: Any) -> Any:
+        """Return what the criterion's reduction would divide each example by. None is a mean."""
         reduction = getattr(self.original, "reduction", "none")
         if reduction == "sum" or (reduction == "none" and self._loss_reduction == "sum"):
             return 1
@@ -135,7 +140,7 @@ class PrivateCriterion:
         target = kwargs.get("target", args[1] if len(args) > 1 else None)
         if ignored is not None and isinstance(target, Tensor) and not target.is_floating_point():
             return (target != ignored).reshape(examples, -1).sum(1).clamp(min=1)
-        return max(terms.numel() // examples, 1)
+        return None
 
 
 def criterion_to_return(

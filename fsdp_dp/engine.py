@@ -126,6 +126,7 @@ class PrivacyEngine:
         min_clipbound: float | None = None,
         max_clipbound: float | None = None,
         unclipped_num_std: float | None = None,
+        check_loop: bool = True,
         **unknown: Any,
     ) -> tuple[Any, ...]:
         """Return (module, optimizer, criterion, data_loader) for private training.
@@ -149,8 +150,7 @@ class PrivacyEngine:
             max_physical_batch_size: The most examples that a rank gets at once. Larger draws come
                 as several batches, and `optimizer.step()` updates after the last.
             user_ids: Each example's owner, an integer or a string. The unit of privacy is then the
-                person: the batch size counts people, and each one's mean gradient is clipped. The
-                loop must keep each batch's rows in their order.
+                person: the batch size counts people, and each one's mean gradient is clipped.
             max_records_per_user: With `user_ids`, the most examples of a person in a draw. They are
                 chosen anew each time.
             loss_reduction: Whether the loss is the "mean" or the "sum" over the batch. The noised
@@ -172,6 +172,8 @@ class PrivacyEngine:
             max_clipbound: The highest bound.
             unclipped_num_std: The noise on the count of unclipped examples. By default it is a
                 twentieth of the batch size, and at least twice the noise multiplier.
+            check_loop: With False, trust the collate function, the loop and the loss to keep the
+                examples apart. The privacy record then says that ε was not checked.
         """
         missing.refuse_keywords("make_private", unknown)
         axes, wrapper = Axes(check.flag("batch_first", batch_first)), module
@@ -186,7 +188,10 @@ class PrivacyEngine:
         criterion = criterion_to_return(criterion, grad_sample_mode)
         sampling = poisson_sampling, sample_rate, user_ids, max_records_per_user
         layout, data_loader, epochs = _examine(module, data_loader, *sampling)
-        ledger = Ledger(epochs, self._account, layout.ranks.size, max_physical_batch_size)
+        check.flag("check_loop", check_loop)
+        ledger = Ledger(
+            epochs, self._account, layout.ranks.size, max_physical_batch_size, check_loop
+        )
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
@@ -225,6 +230,7 @@ class PrivacyEngine:
                 "max_physical_batch_size": max_physical_batch_size,
                 "the parameters' shapes": [(s.name, s.parameter.shape) for s in layout.slices],
                 "the trainable parameters": [s.parameter.requires_grad for s in layout.slices],
+                "check_loop": check_loop,
                 "secure_mode": self._key.secure,
                 "the accountant": self._accountant,
                 "the budget": account.budget and (account.budget.limit, account.budget.delta),

@@ -16,9 +16,6 @@ class Identity(NamedTuple):
     storages: tuple[object, ...]
     views: tuple[object, ...]
 
-    def shares_memory(self, other: "Identity") -> bool:
-        return not set(self.storages).isdisjoint(other.storages)
-
 
 def identity_of(tree: Any) -> Identity:
     parts = [_parts(tensor) for tensor in tensors_in(tree)]

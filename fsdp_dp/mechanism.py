@@ -13,6 +13,7 @@ from fsdp_dp.clipping.clipper import Clipper
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.hooks import ModelHooks
 from fsdp_dp.clipping.styles import ClippingStyle
+from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.accumulator import Accumulator
 from fsdp_dp.precision.loss_scale import LossScale
 from fsdp_dp.precision.setting import Precision
@@ -95,10 +96,12 @@ class Mechanism:
 
     def step(self) -> bool:
         """Write the noised gradients and return True, unless the draw has further micro-batches."""
+        self.clipper.drop_passes_before(None)
         self.clipper.drop_abandoned_draw()
         self._require_equal_parts()
         if (step := self.ledger.matcher.settle()) is None:
             self.clipper.settle()
+            self.clipper.loop.end_step()
             return False
         try:
             self._release(step)
@@ -107,6 +110,7 @@ class Mechanism:
             raise
         finally:
             self.hooks.recorder.schedule.step += 1
+            self.clipper.loop.end_step()
         return True
 
     def schedule_state(self) -> dict[str, tuple[float, float]]:
@@ -130,6 +134,9 @@ class Mechanism:
         scalers_counts, plan, scale = self._scalers_counts, self.plan, self.loss_scale
         tally, overflows, votes = self._sum_counts(step)
         self.layout.reshard()
+        if tally.faults:
+            raise UnsupportedModelError(self.layout.ranks.first_text(step.fault))
+        self.ledger.warn_of(step, plan, tally)
         self._accumulator.clear_gradients()
         counted = scalers_counts is not None or (scale is not None and scale.dynamic)
         std = plan.gradient_noise_multiplier(counted) * plan.max_grad_norm

@@ -110,7 +110,8 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self.original_optimizer.step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the last step's noised gradients. The sum for the coming step is out of reach."""
+        """Clear the last step's noised gradients, and any backward that no `step` has taken."""
+        self._mechanism.clipper.note_zero_grad()
         self.original_optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

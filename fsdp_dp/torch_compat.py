@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import inspect
 import operator
 import sys
 import types
@@ -20,15 +19,9 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from fsdp_dp.trees import tensors_in
-
 # What `pack_padded_sequence` and `F.grouped_mm` come down to.
 PACK = torch._pack_padded_sequence
 GROUPED_MM = torch._grouped_mm
-
-# The autograd nodes of products of all rows with all rows, and of a cross entropy's last step.
-PAIRWISE_NODES = ("MmBackward0", "CdistBackward0", "EuclideanDistBackward0")
-LIKELIHOOD_NODES = ("NllLossBackward0", "NllLoss2DBackward0")
 
 # These run for every layer, where a Python function around them would double their time.
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -112,6 +105,11 @@ def is_compiled(module: nn.Module) -> bool:
 def unwatched() -> AbstractContextManager[Any]:
     """Return a context in which no `TorchFunctionMode` sees, and so slows, the operations."""
     return torch._C.DisableTorchFunction()
+
+
+def subclasses_unheard() -> AbstractContextManager[Any]:
+    """Return a context in which no tensor subclass sees the operations on it."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 @functools.cache
@@ -304,14 +302,6 @@ def prefetch_order_kept(modules: Iterable[Any]) -> Iterator[None]:
         entries[:] = copy
 
 
-def losses_of_this_backward() -> list[Tensor]:
-    """Return the tensors on which this thread called the backward that is running."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not torch.autograd.backward.__code__:
-        frame = frame.f_back
-    return tensors_in(frame.f_locals.get("tensors")) if frame else []
-
-
 def leaf_of(node: Any) -> Tensor | None:
     """Return the tensor whose gradient this autograd node accumulates, if it does that."""
     return getattr(node, "variable", None)
@@ -320,24 +310,6 @@ def leaf_of(node: Any) -> Tensor | None:
 def is_fsdps(hook: Any) -> bool:
     """Tell whether FSDP2 has made this hook for a tensor."""
     return getattr(hook, "__module__", "").startswith("torch.distributed.")
-
-
-def takes_a_mean(node: Any) -> bool:
-    """Tell whether the loss behind this autograd node has `reduction="mean"`."""
-    return node._saved_reduction == 1
-
-
-def shape_of_input(node: Any) -> list[int]:
-    """Return the shape of the first operand of the operation behind this autograd node."""
-    earlier, place = node.next_functions[0]
-    return list(earlier._input_metadata[place].shape)
-
-
-def has_class_weights(node: Any) -> bool:
-    try:
-        return node._saved_weight is not None
-    except RuntimeError:  # it had some, which its backward has freed
-        return True
 
 
 def map_over_rows(function: Callable[[Tensor], tuple[Tensor, ...]], rows: Tensor) -> list[Tensor]:

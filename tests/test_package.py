@@ -17,9 +17,18 @@ PACKAGE = ROOT / "fsdp_dp"
 
 # Each may import only from those before it, and from the helpers, which are all other modules.
 LAYERS = [
-    *("precision", "parallel", "privacy", "clipping", "mechanism", "non_private", "optimizer"),
+    *(
+        "precision",
+        "parallel",
+        "following",
+        "privacy",
+        "clipping",
+        "mechanism",
+        "non_private",
+        "optimizer",
+    ),
     *("criterion", "scaler", "losses", "explain", "checkpoint", "compat", "engine", "verification"),
-    *("padding", "integrations", "job"),
+    *("integrations", "job"),
 ]
 
 

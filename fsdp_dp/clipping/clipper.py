@@ -14,7 +14,6 @@ from fsdp_dp.clipping.backward.inputs import ModelInputs
 from fsdp_dp.clipping.backward.micro_batch import MicroBatch
 from fsdp_dp.clipping.backward.scale import GradientScale
 from fsdp_dp.clipping.backward.set_aside import SetAside
-from fsdp_dp.clipping.checks import loss
 from fsdp_dp.clipping.checks.planner import Planner, StepPlan
 from fsdp_dp.clipping.checks.repeatability import Repeatability, gives_the_same, unrepeatable
 from fsdp_dp.clipping.forward import compiled
@@ -22,11 +21,15 @@ from fsdp_dp.clipping.forward.call import Call, OutputGradients, common_examples
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.gradients import rounding
 from fsdp_dp.clipping.gradients.people import People
+from fsdp_dp.clipping.loop import groups
+from fsdp_dp.clipping.loop.checker import Examination, LoopChecker
 from fsdp_dp.clipping.styles import ClippingStyle
+from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.accumulator import Accumulator
 from fsdp_dp.parallel.buckets import BucketWriter
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.dropped import Dropped
+from fsdp_dp.privacy.sampling.passes import Pass
 
 # Examples that need float64 tend to come again. So many later micro-batches wait to see.
 _WARY_FOR = 32
@@ -50,7 +53,7 @@ class Clipper:
     ) -> None:
         self._recorder, self._style, self.scale = recorder, style, scale
         self._accumulator, self._ledger, self._ranks = accumulator, ledger, recorder.layout.ranks
-        self.planner = Planner(recorder)
+        self.planner, self.loop = Planner(recorder), LoopChecker(recorder, ledger, scale.mean)
         self._general_path = GeneralPath(recorder)
         self._repeatability = Repeatability(recorder)
         self._unsettled: MicroBatch | None = None
@@ -64,19 +67,20 @@ class Clipper:
         self.settle()
         output_grads.sort(key=lambda entry: -entry[0].number)
         calls = [call for call, _ in output_grads]
-        unequal_divisors = loss.shared_divisors(output_grads)
         examples = common_examples(calls)
         branches = [branch_of(*entry) for entry in output_grads]
+        found = self.loop.examine(calls, self._refuse)
+        self.drop_passes_before(found.record)
+        self.drop_abandoned_draw()
+        if self._ledger.matcher.is_aside(found.record):
+            return
+        self._ledger.matcher.refuse_repeat(found.record)
         graph = Graph(branches, examples, self._recorder)
         del branches, output_grads[:]
-        people = None
-        if self._ledger.epochs.users is not None:
-            arguments = [call.recording.arguments for call in calls]
-            sizes = self._ledger.matcher.people_in(examples, arguments)
-            people = People(sizes, graph.device) if sizes else None
+        people = self._people(calls, found, graph.device)
         scale = self.scale.apply_(calls, graph.gradients)
-        batch = MicroBatch(calls, people, scale, unequal_divisors)
-        self._clip(batch, graph, first_run=True)
+        batch = MicroBatch(calls, people, scale)
+        self._clip(batch, graph, found)
         self._repeatability.note_backward()
         self._unsettled = batch
 
@@ -108,12 +112,17 @@ class Clipper:
             graph.sweep(lambda *_: True, last=last)
         return inputs.arrived.pop()
 
-    def _clip(self, batch: MicroBatch, graph: Graph, first_run: bool) -> None:
-        calls, parameters = batch.calls, self._recorder.parameters
+    def _clip(self, batch: MicroBatch, graph: Graph, found: Examination | None) -> None:
+        """Add the clipped sum. What was `found` of the loop comes with the first run only."""
+        calls, parameters, first_run = batch.calls, self._recorder.parameters, found is not None
         self._recorder.interceptor.batch_shape = calls[0].batch_shape
         with torch.autocast(graph.device.type, enabled=False):
             # Check the model, or find that a check of an earlier step still applies.
-            plan = self.planner.plan(calls, graph, one_pass=self._style.by_group)
+            plan = self.planner.plan(
+                calls, graph, self._style.by_group, bool(found and found.width_check)
+            )
+            if found and plan.checks_widths:
+                self.loop.check_widths(calls, found)
             if first_run:
                 self._choose_how_to_wait(batch, graph, plan)
             general = self._general_path.gradients(calls, graph, plan, batch.people)
@@ -132,7 +141,7 @@ class Clipper:
             )
             if self._style.by_group or plan.two_passes:
                 clip = passes.clip_in_two_passes if plan.two_passes else passes.clip_group_by_group
-                clip(graph, total, self._open_writer(calls, first_run))
+                clip(graph, total, self._open_writer(found))
                 batch.send_flags(total.votes)
             else:
                 # Collect each layer's input and output gradient: the clip factors need all norms.
@@ -142,7 +151,7 @@ class Clipper:
                 factors = total.clip_factors("all", norms.norms, usable)
                 batch.send_flags(total.votes)
                 # Sum, one bucket at a time, while the bucket before travels.
-                writer = self._open_writer(calls, first_run)
+                writer = self._open_writer(found)
                 norms.set_clip_factors(factors, writer)
                 for names in writer.in_turn():
                     norms.add_to(names, writer)
@@ -191,6 +200,14 @@ class Clipper:
         if self._ledger.matcher.drop_abandoned_draw():
             self.discard()
 
+    def note_zero_grad(self) -> None:
+        self._ledger.matcher.note_zero_grad()
+
+    def drop_passes_before(self, coming: Pass | None) -> None:
+        """Discard backwards that were not meant for the update, such as a generator's."""
+        if self._ledger.matcher.drop_passes_before(coming):
+            self.discard()
+
     def discard(self) -> None:
         """Forget all micro-batches since the last update."""
         self._unsettled, self.votes = None, 0.0
@@ -211,10 +228,24 @@ class Clipper:
         if not waits or batch.on_trial or self._ranks.shards.size > 1:
             batch.keep_for_second_run(graph.gradients)
 
-    def _open_writer(self, calls: list[Call], first_run: bool) -> BucketWriter:
-        if first_run:
-            self.drop_abandoned_draw()
-            self._ledger.matcher.note_pass(calls[0].examples, [call.identity for call in calls])
+    def _people(self, calls: list[Call], found: Examination, device: torch.device) -> People | None:
+        """Return the groups of rows that are clipped as one, unless each is clipped alone."""
+        if self._ledger.epochs.users is None or found.record.fault:
+            return groups.of_examples(found.owners, self.scale.mean, device)
+        arguments = [call.recording.arguments for call in calls]
+        sizes = self._ledger.matcher.people_in(found.record, arguments)
+        return groups.of_people(sizes, found.owners, self.scale.mean, device)
+
+    def _refuse(self, fault: str) -> None:
+        """Raise now, unless other ranks must learn of it first. They do at the step."""
+        if self._ranks.size == 1:
+            self.discard()
+            self._ledger.matcher.forget_step()
+            raise UnsupportedModelError(fault)
+
+    def _open_writer(self, found: Examination | None) -> BucketWriter:
+        if found is not None:
+            self._ledger.matcher.note_pass(found.record)
         return self._accumulator.open_writer(self._style.bound)
 
     @contextlib.contextmanager
@@ -237,6 +268,6 @@ class Clipper:
         graph = replayed_graph(runs, calls[0].examples, self._recorder)
         graph.gradients, batch.set_aside = batch.gradients, SetAside(waits=True, earlier=earlier)
         del runs, run
-        self._clip(batch, graph, first_run=False)
+        self._clip(batch, graph, None)
         self.votes += batch.read_flags()
         return (missing := earlier.left_out()) is None or not missing.any()

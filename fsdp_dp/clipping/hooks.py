@@ -12,8 +12,10 @@ from fsdp_dp.clipping.backward.boundary import OutputBoundary
 from fsdp_dp.clipping.clipper import Clipper
 from fsdp_dp.clipping.forward import compiled
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
+from fsdp_dp.clipping.zero_grad import ZeroGrad
 from fsdp_dp.closing_hooks import register_closing_hook
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following import tensor as following
 from fsdp_dp.parallel.plain import PlainAveraging
 from fsdp_dp.trees import tensors_in
 
@@ -51,6 +53,7 @@ class ModelHooks:
             model.register_forward_pre_hook(_Hook(self._before_forward), with_kwargs=True),
             register_closing_hook(model, _Hook(self._close)),
             model.register_forward_hook(_Hook(self._after_forward)),
+            ZeroGrad(model, clipper.note_zero_grad),
         ]
 
     def detach(self) -> None:
@@ -83,11 +86,12 @@ class ModelHooks:
     def _switch(self, private: bool) -> None:
         recorder = self.recorder
         self.private = recorder.blocks.active = recorder.parameters.refusing = private
+        following.forbid_records(self, not private)
         recorder.layout.reshard()
 
     def _on_call(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self.private:
-            return None
+            return following.refuse_records((args, kwargs))
         if torch.compiler.is_dynamo_compiling() and (torch.is_grad_enabled() or model.training):
             compiled.refuse_compiled_call()
         replay = self.recorder.replaying
@@ -96,11 +100,15 @@ class ModelHooks:
                 "the model was called from inside its own forward or backward; "
                 "recurse into, or checkpoint, its submodules instead"
             )
+        if not replay and not torch.compiler.is_dynamo_compiling():
+            args, kwargs = self.clipper.loop.strip((args, kwargs))
         if not replay and torch.is_grad_enabled():
             self.clipper.before_forward()
             self.recorder.note_arguments(args, kwargs)
         self._outer_phase, self._phase = self._phase, Phase.REPLAY if replay else Phase.FORWARD
-        return self.boundary.cut((args, kwargs)) if torch.is_grad_enabled() else None
+        if not torch.compiler.is_dynamo_compiling():
+            following.pause(1)
+        return self.boundary.cut((args, kwargs)) if torch.is_grad_enabled() else (args, kwargs)
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         return self.recorder.begin(args, kwargs) if self.private else None
@@ -109,6 +117,8 @@ class ModelHooks:
         """End a call, however it has ended."""
         if self._phase in (Phase.FORWARD, Phase.REPLAY):
             self._phase = self._outer_phase
+            if not torch.compiler.is_dynamo_compiling():
+                following.pause(-1)
             self.recorder.stop()
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
@@ -120,6 +130,8 @@ class ModelHooks:
         output = forward.output
         if forward.call is not None:
             output = self.boundary.attach(output, forward.call)
+        if not torch.compiler.is_dynamo_compiling():
+            output = self.clipper.loop.mark(output, forward.call)
         return forward.as_returned(output)
 
     def _note_shape(self, args: Any, output: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_dp import padding
+from fsdp_dp.clipping.checks import padding
 from fsdp_dp.clipping.checks.mixing import rounding_allowed
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.trees import map_tensors, tensors_in

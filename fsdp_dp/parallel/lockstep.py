@@ -24,7 +24,7 @@ from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ranks import Ranks
 from fsdp_dp.trees import map_tensors, tensors_in
 
-_COUNTS = 7  # that a meeting can carry
+_COUNTS = 8  # that a meeting can carry
 
 
 @dataclass(eq=False)

@@ -87,6 +87,14 @@ class Ranks:
         """Return the first rank's `number`, which other processors may have rounded otherwise."""
         return self.sum_on_hosts(number if self.index == 0 else 0)[0]
 
+    def first_text(self, text: str | None) -> str:
+        """Return the `text` of the first rank that has one."""
+        encoded = (text or "").encode()
+        lengths = self.count_on_hosts(*(len(encoded) * (i == self.index) for i in range(self.size)))
+        first = next(index for index, length in enumerate(lengths) if length)
+        own = encoded if first == self.index else bytes(lengths[first])
+        return bytes(self.count_on_hosts(*own)).decode()
+
     def sum_on_hosts(self, *values: float) -> list[float]:
         """Return the float64 sum of each value over all ranks, with the same bits on every rank."""
         sums = [float(value) for value in values]

@@ -24,7 +24,7 @@ class Loop:
         )
 
     def backward(self, x):
-        self.model(x.to(device())).sum().backward()
+        self.model(x.to(device())).mean().backward()
 
     def train(self, batches):
         for x in batches:

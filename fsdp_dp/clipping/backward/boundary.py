@@ -111,14 +111,6 @@ class OutputBoundary:
         replaced = dict(zip(inner, outer, strict=True))
         return map_tensors(lambda t: replaced.get(id(t), t), output)
 
-    def trial(self, losses: Tensor, weights: Tensor) -> list[Tensor]:
-        """Return the gradients that a backward from `losses` would bring here, and do no more."""
-        arrived = _apart(
-            losses,
-            lambda: torch.autograd.grad(losses, end_node(), weights, True, allow_unused=True),
-        )
-        return tensors_in([entry.gradients for entry in arrived if entry.boundary is self])
-
     def mean(self, losses: Tensor, call: Call) -> Tensor:
         """Return the mean of one loss per example. See Note [Rounding and the mean]."""
         if not call.has_half_outputs or (share := self._scale.share(call)) is None:
@@ -244,7 +236,7 @@ class _Mean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, end: Tensor, link: Tensor, note: tuple[Any, ...]) -> Any:
         ctx.boundary, ctx.call, ctx.share, ctx.batch_size, ctx.losses = note
-        return ctx.losses[0].detach().mean()
+        return ctx.losses[0].mean()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -39,7 +39,7 @@ class ClippedSum:
     ) -> None:
         self.plan, self.parameters, self.style, self.set_aside = plan, parameters, style, set_aside
         self._general, self._examples, self._people = general, examples, people
-        self._scale, self._device = scale / people.sizes if people else scale, device
+        self._scale, self._device = scale / people.divisors if people else scale, device
         self.count = len(people) if people else examples
         self.trainable = parameters.trainable()
         self.groups = style.groups(self.trainable)

@@ -9,38 +9,26 @@ import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.backward.set_aside import SetAside
-from fsdp_dp.clipping.checks import loss
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.gradients.people import People
 from fsdp_dp.transfers import HostCopies
 
 
 class MicroBatch:
-    """`scale` turns its outputs' gradients into the examples' own.
+    """`scale` turns its outputs' gradients into the examples' own."""
 
-    `unequal_divisors` is the flag of `loss.shared_divisors`.
-    """
-
-    def __init__(
-        self,
-        calls: list[Call],
-        people: People | None,
-        scale: float,
-        unequal_divisors: Tensor | None,
-    ) -> None:
+    def __init__(self, calls: list[Call], people: People | None, scale: float) -> None:
         self.calls, self.people, self.scale = calls, people, scale
         self.gradients: list[Tensor] = []  # of the outputs, for a second run
         self.set_aside = SetAside(waits=True)
         self.on_trial = False  # whether it is to show that micro-batches can be run again
         self.incomplete = False  # whether its flags show that examples were set aside
-        self._flags = {} if unequal_divisors is None else {"unequal divisors": unequal_divisors}
+        self._flags: dict[str, Tensor] = {}
         self._copies: HostCopies | None = None
 
     def begin(self, waits: bool) -> None:
         """Start the first run, which `waits` for the device or else sets examples aside."""
         self.set_aside = SetAside(waits)
-        if waits and self._flags.pop("unequal divisors", False):
-            raise loss.unequal_divisors()
 
     def keep_for_second_run(self, gradients: list[Tensor]) -> None:
         """Keep copies of the calls' arguments, and the outputs' `gradients`."""
@@ -67,8 +55,6 @@ class MicroBatch:
         values = dict(zip(self._flags, self._copies.wait()[0].tolist(), strict=True))
         self._flags, self._copies = {}, None
         self.incomplete = bool(values.get("left out"))
-        if values.get("unequal divisors"):
-            raise loss.unequal_divisors()
         return values.get("votes", 0.0)
 
     def count_dropped(self) -> tuple[int, int]:

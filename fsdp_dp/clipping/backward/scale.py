@@ -21,14 +21,14 @@ class GradientScale:
     """Knows all that multiplies a loss: its mean, a framework's divisor and the loss scale."""
 
     def __init__(self, plan: Plan, loss_scale: LossScale | None, plain_loss: bool) -> None:
-        self.batch_size, self._mean = plan.batch_size, plan.loss_reduction == "mean"
+        self.batch_size, self.mean = plan.batch_size, plan.loss_reduction == "mean"
         self.loss_divisor = 1  # by which a framework divides each loss, to accumulate
         self._loss_scale = loss_scale  # of the precision setting
         self._plain_loss = plain_loss  # no criterion sees to the note above
 
     def share(self, call: Call) -> float | None:
         """Return n over the public batch size, if the note above applies to `call`."""
-        applies = self._mean and not call.dtypes.isdisjoint(HALF)
+        applies = self.mean and not call.dtypes.isdisjoint(HALF)
         return call.examples / self.batch_size if applies else None
 
     def needs_wide_outputs(self, call: Call) -> bool:
@@ -46,5 +46,5 @@ class GradientScale:
                 "one loss depends on calls of the model in half and in full precision; "
                 "run them alike"
             )
-        divided_by = self.batch_size if True in rescaled else calls[0].examples if self._mean else 1
+        divided_by = self.batch_size if True in rescaled else calls[0].examples if self.mean else 1
         return divided_by * (self.loss_divisor / (loss_scale or 1))

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from fsdp_dp import platforms
 from fsdp_dp.clipping.backward.collector import stale
 from fsdp_dp.clipping.backward.graph import Graph
-from fsdp_dp.clipping.checks import loss
 from fsdp_dp.clipping.checks.layout_cache import (
     KEPT,
     Assignments,
@@ -38,6 +37,7 @@ class StepPlan(NamedTuple):
     two_passes: bool
     may_stack: bool  # not if a hook may write into a gradient while that waits for its like
     has_waited: bool  # for the device, to check or to follow routes
+    checks_widths: bool  # whether any shard is to test its padding
 
 
 class Planner:
@@ -52,14 +52,14 @@ class Planner:
         self.checks = 0  # how many backwards were checked
         self.always_probed: str | None = None  # why, while that is so
 
-    def plan(self, calls: list[Call], graph: Graph, one_pass: bool) -> StepPlan:
+    def plan(self, calls: list[Call], graph: Graph, one_pass: bool, widths: bool) -> StepPlan:
         """Return the plan for `graph`, or raise if its examples mix. See Note [Probing]."""
         examples, schedule = graph.examples, self._recorder.schedule
         due = examples > 1 and schedule.due("model")
+        again = examples > 1 and schedule.wanted("model")  # for mixing that begins later
         if due:
             platforms.require_supported_device(self._recorder.model)
             self._layouts.forget()
-            loss.refuse_pairs_of_rows()
         uses = [use for call in reversed(calls) for use in call.intercepted.uses]
         program, leaks = self._program(calls, uses, graph, due)
         doubts = [doubt for call in calls for doubt in call.intercepted.doubts]
@@ -68,12 +68,14 @@ class Planner:
         new = known is None and self._layouts.meet(program)
         general = _general_names(leaks, known or {}, examples)
 
-        checks, rounds, sweeps, two_passes = self._recorder.blocks.lockstep.before_backward(
+        lockstep = self._recorder.blocks.lockstep
+        checks, rounds, sweeps, two_passes, any_widths = lockstep.before_backward(
             graph.chains,
-            rounds_for(examples) if due or new else 0,
+            rounds_for(examples) if again or new else 0,
             rounds_for(examples) if known is None else 0,
             examples if general else 0,
             not one_pass and self._needs_two_passes(graph, program.uses),
+            widths,
         )
         if checks:
             for call in calls:
@@ -92,13 +94,15 @@ class Planner:
             (sweeps,) = ranks.most_among_shards(examples if general else 0)
         if known is not None and examples > 1:
             self._probed_in, self.always_probed = set(), None
-        if due:
+        if again:
             schedule.done("model")
         self.checks += bool(checks or rounds)
         assignments = found if len(found) == len(uses) else dict.fromkeys(uses) | found
         waited = bool(checks or rounds or sweeps or doubts)
         may_stack = not any(call.intercepted.hooked for call in calls)
-        return StepPlan(assignments, general, sweeps, bool(two_passes), may_stack, waited)
+        return StepPlan(
+            assignments, general, sweeps, bool(two_passes), may_stack, waited, bool(any_widths)
+        )
 
     def _program(
         self, calls: list[Call], uses: list[ParamUse], graph: Graph, due: bool

@@ -77,10 +77,9 @@ def second_backward() -> RuntimeError:
     )
 
 
-def trace_to_model(tensor: Tensor) -> tuple[Call | None, tuple[str, ...]]:
-    """Return a private model's call that `tensor` comes from, if any, and the operations since."""
-    nodes = list(walk([tensor.grad_fn]))
-    return next(filter(None, map(call_of, nodes)), None), tuple(node.name() for node in nodes)
+def trace_to_model(tensor: Tensor) -> Call | None:
+    """Return a private model's call that `tensor` comes from, if there is one."""
+    return next(filter(None, map(call_of, walk([tensor.grad_fn]))), None)
 
 
 def call_of(node: Any) -> Call | None:

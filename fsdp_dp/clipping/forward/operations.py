@@ -3,16 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fsdp_dp.operations import getters, named
+
 LISTS = (tuple, list)
-
-
-def named(names: str) -> frozenset[Any]:
-    """Return the functions of `torch` and the methods of `Tensor` that have these names."""
-    owners = (torch, Tensor)
-    return frozenset(getattr(o, name) for o in owners for name in names.split() if hasattr(o, name))
 
 
 def operands_of(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -26,12 +21,8 @@ def operands_of(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     return found
 
 
-def _getters(names: str) -> frozenset[Any]:
-    return frozenset(getattr(Tensor, name).__get__ for name in names.split())
-
-
 # They return no tensor.
-METADATA = named("size dim numel is_floating_point is_contiguous stride __len__") | _getters(
+METADATA = named("size dim numel is_floating_point is_contiguous stride __len__") | getters(
     "shape dtype device ndim requires_grad is_cuda is_nested layout"
 )
 
@@ -39,7 +30,7 @@ METADATA = named("size dim numel is_floating_point is_contiguous stride __len__"
 COPIES = named("to type_as type float double half bfloat16 contiguous clone")
 
 # Where their result is a view, it shows no element twice.
-VIEWS = _getters("T mT") | named(
+VIEWS = getters("T mT") | named(
     "t transpose swapaxes permute movedim view view_as reshape flatten unflatten squeeze unsqueeze "
     "select narrow split split_with_sizes chunk unbind __getitem__"
 )

@@ -1,4 +1,4 @@
-"""Joins the examples of each person, so that they are clipped together."""
+"""Joins the rows of each person, or of each example, so that they are clipped together."""
 
 from collections.abc import Sequence
 
@@ -6,21 +6,29 @@ import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.gradients.forms import Factors, Lookups, Materialized, PerExampleGrad, Product
-from fsdp_dp.clipping.gradients.rows import Listed
+from fsdp_dp.clipping.gradients.rows import Listed, Rows
 from fsdp_dp.transfers import to_device
 
 
 class People:
-    """Runs of consecutive examples, of these `sizes`."""
+    """Row i belongs to `owners[i]`, whose sum is divided by that entry of `divisors`.
 
-    def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
-        self.owners = [person for person, size in enumerate(sizes) for _ in range(size)]
-        self.sizes = to_device(sizes, torch.float64, device)
-        self._rows = Listed(0, torch.tensor(self.owners, device="cpu"))
+    `layout` says the same, if the rows have one.
+    """
+
+    def __init__(
+        self,
+        owners: Sequence[int],
+        divisors: Sequence[int],
+        device: torch.device,
+        layout: Rows | None = None,
+    ) -> None:
+        self.owners, self.divisors = owners, to_device(divisors, torch.float64, device)
+        self._rows = layout or Listed(0, torch.tensor(self.owners, device="cpu"))
         self._owners = to_device(self.owners, torch.int64, device)
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return len(self.divisors)
 
     def join(self, part: PerExampleGrad, layers: int = 1) -> PerExampleGrad:
         """Return the part for the sum of each person's gradients, in each of a stack's `layers`."""

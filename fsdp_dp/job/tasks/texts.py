@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_dp import padding
+from fsdp_dp.clipping.checks import padding
 from fsdp_dp.job.data.fields import Record
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, Config

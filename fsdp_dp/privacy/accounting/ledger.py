@@ -2,10 +2,11 @@
 
 import hashlib
 import math
+import warnings
 from collections import Counter
 from typing import NamedTuple
 
-from fsdp_dp.privacy.accounting.account import UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy.accounting.account import UNCHECKED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 from fsdp_dp.privacy.accounting.target import Target
@@ -19,15 +20,22 @@ class Tally(NamedTuple):
 
     unknown: int  # ranks whose batches were not the loader's next
     copies: int  # see `Step`
+    faults: int  # ranks whose loop is refused
+    unchecked: int  # ranks whose loss could not be checked
     plan: int  # a hash, as is the next: a sum that is not a multiple shows that ranks disagree
     batches: int
 
 
 class Ledger:
-    """Charges a step as sampled only if it used the loader's next draw, whole and once."""
+    """Charges a step as sampled only if it used the loader's next draw, whole and once.
 
-    def __init__(self, epochs: Epochs, account: Account, ranks: int, max_size: int | None) -> None:
-        self.epochs, self.account, self._ranks = epochs, account, ranks
+    Unless it `follows` the batches, it knows them by their size, and says so in the account.
+    """
+
+    def __init__(
+        self, epochs: Epochs, account: Account, ranks: int, max_size: int | None, follows: bool
+    ) -> None:
+        self.epochs, self.account, self._ranks, self.follows = epochs, account, ranks, follows
         self.target: Target | None = None
         self.limit_batches(max_size)
         self.resume(None)
@@ -87,8 +95,10 @@ class Ledger:
         # An adapted bound comes from noise, which processors may round differently.
         bound = "adaptive" if plan.adaptive else f"{plan.max_grad_norm:.6g}"
         return Tally(
-            unknown=int(stale or not step.known),
+            unknown=int(stale or step.doubt is not None),
             copies=step.copies,
+            faults=int(step.fault is not None),
+            unchecked=int(step.unchecked is not None),
             plan=self._hash(f"{plan.noise_multiplier:.6g} {bound}"),
             batches=self._hash(repr([(b.number, 0 if sampled else b.draw) for b in step.batches])),
         )
@@ -126,10 +136,33 @@ class Ledger:
             epoch.paid_at = sigma
         if total.unknown:
             self.account.caveats.add(UNKNOWN_BATCHES)
+        if total.unchecked or not self.follows:
+            self.account.caveats.add(UNCHECKED)
         self.account.epochs += len({b.epoch for b in used if b.draw + 1 == self.epochs.batches})
         self.matcher.realign(known=not total.unknown)
         self._latest = used[-1] if used else self._latest
         self.unfinished = None  # an older loop has gone on instead
+
+    def warn_of(self, step: Step, plan: Plan, total: Tally) -> None:
+        """Say at once what weakens the guarantee, or differs from Opacus, in a step."""
+        messages = (
+            [step.unchecked] if step.unchecked and UNCHECKED not in self.account.caveats else []
+        )
+        if total.unknown:
+            messages.append(
+                "This step is charged with no amplification, which costs far more ε, as "
+                f"{step.doubt or 'its batch was not the next of the loader on every rank'}. Step "
+                "once on each batch of the private loader, whole and in turn, empty ones too. "
+                "Train on public data under engine.non_private()."
+            )
+        elif plan.loss_reduction == "mean" and len({(b.epoch, b.draw) for b in step.batches}) > 1:
+            messages.append(
+                "One step sums several batches, and divides by the size of one, where Opacus takes "
+                "their mean. For a larger batch, raise the loader's batch_size and set "
+                "max_physical_batch_size."
+            )
+        for message in messages:
+            warnings.warn(message, stacklevel=5)
 
     def _hash(self, text: str) -> int:
         """Return a hash of `text` and the step's number, which can be summed over the ranks."""

@@ -9,7 +9,7 @@ from typing import Any
 from fsdp_dp import check
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.privacy.accounting import accountants
-from fsdp_dp.privacy.accounting.account import ROUNDED, SEEDED, UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy.accounting.account import ROUNDED, SEEDED, UNCHECKED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 
 FORMAT_VERSION = 1
@@ -24,6 +24,11 @@ NOTES = {
         "amplification, and on the assumption that no batch held an example twice. If the data "
         "decided which steps those were, this ε is itself not private. For a tight ε, step once "
         "on each batch, whole and as the loader yields it, empty ones too."
+    ),
+    UNCHECKED: (
+        "This ε was not checked: it holds only if the collate function, the loop and the loss "
+        "compute each example's gradient from that example alone. The engine was told not to check "
+        "that (check_loop=False), or could not follow the loss."
     ),
     ROUNDED: "Sums were rounded to half precision before the noise, so ε is no true bound.",
 }
@@ -49,6 +54,8 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
         "versions": {name: _version(name) for name in ("fsdp-dp", "torch")},
         "notes": [*notes, *filter(None, [epsilon.remark])],
     }
+    if UNCHECKED in account.caveats:
+        record["epsilon_is_checked"] = False
     if account.unit == "user":
         record["max_records_per_user"] = settings["max_records_per_user"]
     if record["sample_rate"] is None or record["noise_multiplier"] is None:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from fsdp_dp.identity import identity_of
+from fsdp_dp.following.batches import follow
+from fsdp_dp.following.collate import Collation
+from fsdp_dp.following.trace import Origin
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.sampling import cuts
@@ -66,6 +68,7 @@ class PrivateLoader(DataLoader[Any]):
         self.least_parts = 1  # micro-batches in a draw
         self._worker_key = worker_key
         self._newest: Epoch | None = None
+        self._collation = Collation(original.dataset, original.collate_fn)
 
     @property
     def sample_rate(self) -> float | None:
@@ -125,9 +128,10 @@ class PrivateLoader(DataLoader[Any]):
                 )
             batch = next(loaded) if indices else self._empty_batch()
             rows = prints_of(batch, len(indices)) if micro_batch.people else None
-            self._ledger.matcher.hand_out(
-                micro_batch._replace(identity=identity_of(batch), rows=rows)
-            )
+            origin = Origin(len(indices), indices, self._collation)
+            if self._ledger.follows:
+                batch = follow(batch, origin)
+            self._ledger.matcher.hand_out(micro_batch._replace(origin=origin, rows=rows))
             epoch.handed_out += 1
             epoch.draws_handed_out += micro_batch.part + 1 == micro_batch.parts
             yield batch

@@ -1,9 +1,10 @@
 """Matches the loop's backward passes to the batches that the loader handed out.
 
 Note [Recognising batches]
-A loop moves and transforms a batch before the model gets it, so batches are known by their order
-and size. A wrong Poisson draw soon shows by its size. Fixed batches all have one size, so they are
-believed only while the loop reads little ahead, or the model gets the batch's very memory.
+Rows that were followed (Note [Following]) name their batch and their examples. Others, such as
+those that went through NumPy or a tokenizer, are known only by their order and number. A wrong
+Poisson draw soon shows by its size. Fixed batches all have one size, so they are believed only
+while the loop reads little ahead.
 
 Whether a step is due depends on the order alone, which is the same on every rank.
 """
@@ -16,10 +17,13 @@ from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.trace import Origin
 from fsdp_dp.identity import Identity
+from fsdp_dp.privacy.sampling.passes import Pass
 from fsdp_dp.privacy.sampling.row_order import Prints, prints_of, reordered
 
 _MOST_AHEAD = 2  # batches; a framework and its user may each prefetch one
+_EMPTY = "the loop seems to skip empty batches, which makes its steps depend on the data"
 
 
 @dataclass(eq=False)
@@ -46,7 +50,7 @@ class MicroBatch(NamedTuple):
     parts: int
     size: int
     people: tuple[int, ...]  # how many of the examples each has, in order, if they are the unit
-    identity: Identity = Identity((), ())
+    origin: Origin | None = None
     rows: Prints | None = None  # if it has people
 
 
@@ -54,13 +58,10 @@ class Step(NamedTuple):
     """What this rank has summed for one update."""
 
     batches: list[MicroBatch]
-    known: bool  # whether it is those batches, each once, and nothing else
-    copies: int  # how many bounds one example is taken to add if not
-
-
-class _Pass(NamedTuple):
-    examples: int
-    calls: list[Identity]  # the inputs of each call of the model that the loss depends on
+    doubt: str | None  # why it may not be those batches, each once, and nothing else
+    copies: int  # how many bounds one example is taken to add if so
+    fault: str | None  # see `Pass`, as for the next
+    unchecked: str | None
 
 
 class Matcher:
@@ -69,11 +70,11 @@ class Matcher:
     def __init__(self, sampled: bool) -> None:
         self._sampled = sampled
         self.waiting: deque[MicroBatch] = deque()  # handed out, not yet trained on
-        self.certain = False  # whether the last batch was shown to be the one it was taken for
-        self._passes: list[_Pass] = []  # since the last `settle`
+        self.latest: Origin | None = None  # that was handed out
+        self.certain = False  # whether the last passes were followed
+        self._passes: list[Pass] = []  # since the last `settle`
         self._earlier_calls: list[Identity] = []  # of the passes before those
         self._depths: Counter[int] = Counter()  # how far ahead the loop read, at known steps
-        self._multiple: int | None = None
         self._begin_step()
 
     @property
@@ -89,6 +90,7 @@ class Matcher:
                 b for b in self.waiting if b.epoch.exhausted and b.epoch.trained_on
             )
         self.waiting.append(micro_batch)
+        self.latest = micro_batch.origin
 
     def drop_abandoned_draw(self) -> bool:
         """Tell whether the loop left a draw unfinished. The caller must then discard its sum."""
@@ -102,76 +104,166 @@ class Matcher:
         self._begin_step()
         return True
 
-    def people_in(self, examples: int, inputs: Any) -> tuple[int, ...]:
-        """Return the `people` of the batch that the coming pass is over, or raise if in doubt."""
-        place = len(self._passes)
-        if place < len(self.waiting) and (batch := self.waiting[place]).size == examples:
-            rows = prints_of(inputs, examples)
+    def people_in(self, coming: Pass, inputs: Any) -> tuple[int, ...]:
+        """Return the `people` of the batch that a pass is over, or raise if in doubt."""
+        if coming.examples is not None:
+            batches = [b for b in self.waiting if (b.origin,) == coming.origins]
+            if batches and coming.size == batches[0].size and not coming.strays:
+                return batches[0].people
+        elif (place := len(self._passes)) < len(self.waiting):
+            batch, rows = self.waiting[place], prints_of(inputs, coming.rows)
             alike = [b for b in self.waiting if any(found in rows for found in b.rows or ())]
-            known = place == len(self.waiting) - 1 or not examples or alike == [batch]
-            if known and not reordered(batch.rows or [], rows):
+            known = place == len(self.waiting) - 1 or not coming.rows or alike == [batch]
+            if batch.size == coming.rows and known and not reordered(batch.rows or [], rows):
                 return batch.people
         raise RuntimeError(
-            f"the engine cannot tell whose the model's {examples} examples are; with user_ids, "
+            f"the engine cannot tell whose the model's {coming.rows} examples are; with user_ids, "
             "train on every batch in turn, whole and with its rows in their order"
         )
 
-    def note_pass(self, examples: int, calls: list[Identity]) -> None:
-        """Note a backward pass over this many examples, which were all in each of the calls."""
-        if examples and any(call in earlier.calls for earlier in self._passes for call in calls):
-            raise _two_passes()
-        if len(calls) > 1 and len(sources := {self._source(call) for call in calls} - {None}) > 1:
-            raise UnsupportedModelError(
-                f"one loss depends on {len(sources)} batches, whose examples would be clipped in "
-                "pairs; call backward once for each batch"
+    def note_zero_grad(self) -> None:
+        for earlier in self._passes:
+            earlier.zeroed = True
+
+    def drop_passes_before(self, coming: Pass | None) -> bool:
+        """Tell whether the passes since the last `settle` were not meant for the update.
+
+        The caller must then discard its sum. They were not if `zero_grad` came after them, or they
+        ran in eval mode and the `coming` one does not. With none coming, the step itself is next.
+        """
+        if coming is None:
+            void = all(
+                p.zeroed and not p.uses_new_records and p.serves_inputs for p in self._passes
             )
-        self._passes.append(_Pass(examples, calls))
+        else:
+            void = all(p.zeroed or (coming.training and not p.training) for p in self._passes)
+        if not void or not self._passes or self.open:
+            return False
+        self._passes = []
+        return True
+
+    def is_aside(self, coming: Pass) -> bool:
+        """Tell whether a pass in the middle of a draw is for the model's arguments alone."""
+        if not (self.open and coming.serves_inputs and self.certain):
+            return False
+        return not coming.uses_new_records or (self._training and not coming.training)
+
+    def refuse_repeat(self, coming: Pass) -> None:
+        """Raise if a pass has examples that an earlier one of this step had."""
+        if any(map(coming.overlaps, self._passes)):
+            raise _two_passes()
+
+    def note_pass(self, record: Pass) -> None:
+        self._passes.append(record)
+
+    def forget_step(self) -> None:
+        """Forget all that was summed since the last update."""
+        self._passes = []
+        self._begin_step()
 
     def settle(self) -> Step | None:
         """Match the passes since the last call, and return the step if one is due."""
-        passes, used = self._passes, self._match([p.examples for p in self._passes])
-        if used is None:
-            self._refuse_misuse(passes)
-        elif self._sampled and len({b.number for b in (*self.open, *used)}) > 1:
-            raise _two_draws()
-        calls = [call for p in passes if p.examples for call in p.calls]
-        repeated = any(call in self._earlier_calls for call in calls)
-        self._passes, self._earlier_calls = [], calls
-        self._copies += self._count_copies(passes, matched=used is not None)
-        if used is None:
-            self._pass_over()
-            return self._end_step(known=False)
+        passes = self._passes
+        followed = bool(passes) and all(p.examples is not None for p in passes)
+        used = self._by_origin(passes) if followed else self._by_size(passes)
+        self._passes, self.certain = [], followed
+        self._earlier_calls = [call for p in passes if p.rows for call in p.calls]
+        self._training = any(p.training for p in passes)
+        self._fault = self._fault or next((p.fault for p in passes if p.fault), None)
+        self._unchecked = self._unchecked or next(
+            (p.unchecked for p in passes if p.unchecked), None
+        )
         for micro_batch in used:
-            self.waiting.popleft()
             micro_batch.epoch.trained_on = True
+        for origin in (*(b.origin for b in used), *(o for p in passes for o in p.origins)):
+            if origin is not None:
+                origin.trained = origin.over = True
         self.open += used
-        self.certain = all(any(map(b.identity.shares_memory, calls)) for b in used)
-        plausible = self._sampled or self.certain or len(self.waiting) <= _MOST_AHEAD
-        self._doubted |= repeated or not plausible
-        return None if used[-1].part + 1 < used[-1].parts else self._end_step(not self._doubted)
+        if used and used[-1].part + 1 < used[-1].parts:
+            return None
+        step = Step(self.open, self._doubt, self._copies, self._fault, self._unchecked)
+        self._begin_step()
+        return step
 
     def realign(self, known: bool) -> None:
         """After a step that was not `known` on all ranks, wait for as many draws as are usual."""
         if known:
             self._depths[len(self.waiting)] += 1
-        elif self._sampled:
+        elif self._sampled and not self.certain:
             usual = self._depths.most_common(1)[0][0] if self._depths else 0
             while len(self.waiting) > usual and self.waiting[0].parts == 1:
                 self.waiting.popleft()
 
     def _begin_step(self) -> None:
         self.open: list[MicroBatch] = []  # summed since the last step
-        self._copies, self._doubted = 0, False
+        self._copies, self._training = 0, True
+        self._doubt: str | None = None
+        self._fault: str | None = None
+        self._unchecked: str | None = None
 
-    def _end_step(self, known: bool) -> Step:
-        step = Step(self.open, known, self._copies)
-        self._begin_step()
-        return step
+    def _by_origin(self, passes: list[Pass]) -> list[MicroBatch]:
+        """Take the batches that followed passes were over, and all before them, off `waiting`."""
+        counts: Counter[Origin | None] = Counter()
+        for record in passes:
+            counts.update({origin: len(own) for origin, own in record.by_origin().items()})
+        places = [place for place, b in enumerate(self.waiting) if b.origin in counts]
+        taken = list(islice(self.waiting, places[-1] + 1 if places else 0))
+        draws = {(b.epoch, b.draw) for b in (*self.open, *(taken[place] for place in places))}
+        used = [
+            b for b in taken if b.origin in counts or (not b.size and (b.epoch, b.draw) in draws)
+        ]
+        skipped = [b for b in taken if b not in used]
+        if self._sampled and len(draws) > 1:
+            raise _two_draws()
+        split = self.open or any(b.parts > 1 for b in (*taken, *islice(self.waiting, 1)))
+        if split and (
+            not used or any(self._sampled or (b.epoch, b.draw) in draws for b in skipped)
+        ):
+            raise _not_the_next(sum(record.rows for record in passes))
+        for _ in taken:
+            self.waiting.popleft()
 
-    def _source(self, call: Identity) -> int | None:
-        """Return the place of the one waiting batch whose memory `call` got."""
-        places = [i for i, b in enumerate(self.waiting) if b.identity.shares_memory(call)]
-        return places[0] if len(places) == 1 else None
+        strays = sum(record.strays for record in passes)
+        origins = [origin for record in passes for origin in record.origins]
+        copied = any(origin.left_torch for origin in origins)
+        self._copies += max(len(counts), 1) + (strays if copied else 0)
+        if len(places) < len(counts):
+            self._doubt = "its batch was trained on before, or is another loader's"
+        elif strays:
+            self._doubt = "the model got rows that were not made from the loader's batch"
+        elif any(counts[b.origin] < b.size for b in used):
+            self._doubt = "the model got only some of the batch's examples"
+        elif skipped and self._sampled:
+            self._doubt = "the loop skipped a batch" if all(b.size for b in skipped) else _EMPTY
+        return used
+
+    def _by_size(self, passes: list[Pass]) -> list[MicroBatch]:
+        """Take the batches that have as many examples as the passes off `waiting`."""
+        used = self._match([record.size for record in passes])
+        if used is None:
+            self._refuse_misuse(passes)
+        elif self._sampled and len({b.number for b in (*self.open, *used)}) > 1:
+            raise _two_draws()
+        self._copies += self._most_copies(passes, matched=used is not None)
+        if used is None:
+            skips = len(self.waiting) > 1 and self.waiting[0].size == 0
+            self._doubt = _EMPTY if skips else "the model's rows are not the loader's next batch"
+            if self.waiting and not self._sampled:
+                self.waiting.popleft()
+            return []
+        for _ in used:
+            self.waiting.popleft()
+        own = {b.origin for b in used}
+        others = any(p.origins and own.isdisjoint(p.origins) for p in passes)
+        if others or any(c in self._earlier_calls for p in passes if p.rows for c in p.calls):
+            self._doubt = "its batch was trained on before, or is not the loader's next"
+        elif (
+            not self._sampled
+            and len(self.waiting) > _MOST_AHEAD
+            and not any(p.origins for p in passes)
+        ):
+            self._doubt = "the loop reads so far ahead that its batches cannot be told apart"
+        return used
 
     def _match(self, sizes: list[int]) -> list[MicroBatch] | None:
         first = list(islice(self.waiting, len(sizes) or 1))
@@ -191,14 +283,14 @@ class Matcher:
                 return self._match(sizes)
         return None
 
-    def _refuse_misuse(self, passes: list[_Pass]) -> None:
+    def _refuse_misuse(self, passes: list[Pass]) -> None:
         if not passes:
             raise RuntimeError(
                 "optimizer.step() has no new gradients to apply; call loss.backward() on the "
                 "model's output before each step"
             )
-        size, total = self.waiting[0].size if self.waiting else 0, sum(p.examples for p in passes)
-        if size and sum(p.examples * len(set(p.calls)) for p in passes) == size:
+        size, total = self.waiting[0].size if self.waiting else 0, sum(p.size for p in passes)
+        if size and sum(p.size * len(set(p.calls)) for p in passes) == size:
             raise UnsupportedModelError(
                 "one loss depends on calls of the model that each hold a part of the batch; give "
                 "each call all examples in the same order, or call backward once per call"
@@ -209,39 +301,34 @@ class Matcher:
             if size and total % size == 0:
                 raise _two_passes()
         if self.open or (self.waiting and self.waiting[0].parts > 1):
-            raise RuntimeError(
-                f"the model got {total} examples, which is not the loader's next micro-batch; "
-                "where draws are split, train on every batch that the loader yields, empty ones "
-                "too, in order"
-            )
+            raise _not_the_next(total)
 
-    def _count_copies(self, passes: list[_Pass], matched: bool) -> int:
+    def _most_copies(self, passes: list[Pass], matched: bool) -> int:
+        """Return how many clipped gradients of one example these passes may hold."""
         copies = len(passes)
         if len(self.waiting) > 1 and any(len(set(p.calls)) > 1 for p in passes):
             copies *= 2  # rows of two batches may have been clipped as one
-        if not matched and self.waiting and self.waiting[0].size:
-            # Step after step at k times the batch's size is k views of each example.
-            multiple, rest = divmod(sum(p.examples for p in passes), self.waiting[0].size)
-            multiple = 1 if rest else max(multiple, 1)
-            copies *= multiple if self._multiple in (None, multiple) else 1
-            self._multiple = multiple
-        return copies
+        if matched or self.latest is None:
+            return copies
+        if any(p.examples is not None for p in passes) and not self.latest.left_torch:
+            return copies  # the others are generated
+        # Every row beyond one for each example may be a copy of the same.
+        size = self.waiting[0].size if self.waiting else self.latest.size
+        return copies + sum(max(p.size - max(size, 1), 0) for p in passes)
 
-    def _pass_over(self) -> None:
-        if len(self.waiting) > 1 and self.waiting[0].size == 0:
-            warnings.warn(
-                "The loop seems to skip empty batches, which makes its steps depend on the data "
-                "and costs the amplification in ε. Train on an empty batch as on any other.",
-                stacklevel=2,
-            )
-        if self.waiting and not self._sampled:
-            self.waiting.popleft()
+
+def _not_the_next(rows: int) -> RuntimeError:
+    return RuntimeError(
+        f"the model got {rows} examples, which is not the loader's next micro-batch; where draws "
+        "are split, train on every batch that the loader yields, empty ones too, in order"
+    )
 
 
 def _two_passes() -> RuntimeError:
     return RuntimeError(
         "two backward passes over the same examples in one step would count each of them twice; "
-        "add the losses and call backward once"
+        "add the losses and call backward once. For the gradient by the model's input, use "
+        "torch.autograd.grad"
     )
 
 

@@ -1,0 +1,60 @@
+"""What the user is told of a loop that is refused. The lines of their code follow each."""
+
+INPUT_MIXES = (
+    "the loop mixes examples before the model: replacing one record changed the rows of others, so "
+    "it would move the sum by many times max_grad_norm. Mixup, cutmix, statistics of the batch and "
+    "batch norm in training mode do that. Make each row from its own record alone, with constants "
+    "that are public."
+)
+LOSS_MIXES = (
+    "the loss mixes examples: replacing one record changed the gradients of others, so it would "
+    "move the sum by many times max_grad_norm. Look for a divisor that counts the whole batch's "
+    "labels or class weights, a function of the batch's loss such as its root, in-batch negatives, "
+    "top-k, and targets that are mixed or come from batch norm. Compute one loss for each example "
+    "from that example alone, as in (losses * mask).sum(1) / mask.sum(1), and take their mean "
+    "last. The private criterion, fsdp_dp.language_model_loss and fsdp_dp.classification_loss do."
+)
+OTHER_RECORDS = (
+    "the step depends on other records than each example's own: on an earlier batch, or on a "
+    "statistic that the collate function took of this one. Queues of negatives, running averages "
+    "and a mean taken over the private loader do that. Use constants from public data."
+)
+CALLS_DIFFER = (
+    "one loss depends on calls of the model whose rows belong to different examples, which would "
+    "be clipped in pairs; give each call the same examples in the same order, concatenate the "
+    "inputs for one call, or call backward once for each batch."
+)
+WRONG_REDUCTION = (
+    "the loss is not a {reduction} over the model's rows, which loss_reduction={reduction!r} "
+    "states. Each example's gradient then depends on how many records were drawn, and one record "
+    "moves the sum by up to twice max_grad_norm. Take the {reduction} with no factor that depends "
+    "on the batch's size, or pass the loss_reduction that fits."
+)
+NOT_FOLLOWED = (
+    "The engine could not follow the loss from the model's output, so it has not checked that each "
+    "example's loss is its own, and the privacy record says so. A compiled or scripted loss does "
+    "that, and an autograd function that computes outside of torch. Compute the loss with eager "
+    "torch operations, or test the step with fsdp_dp.verify."
+)
+_PADDING = "so the batch's longest record would change the gradients of all the others"
+MODEL_SEESNOT_FOLLOWED = (
+    "The engine could not follow the loss from the model's output, so it has not checked that each "
+    "example's loss is its own, and the privacy record says so. A compiled or scripted loss does "
+    "that, and an autograd function that computes outside of torch. Compute the loss with eager "
+    "torch operations, or test the step with fsdp_dp.verify."
+)
+_PADDING = (
+    f"a record's output depends on how far it is padded, {_PADDING}. Pad on the right and leave "
+    "the padding out of attention and pooling with a mask, or pad every record to one fixed length."
+)
+LOSS_SEESNOT_FOLLOWED = (
+    "The engine could not follow the loss from the model's output, so it has not checked that each "
+    "example's loss is its own, and the privacy record says so. A compiled or scripted loss does "
+    "that, and an autograd function that computes outside of torch. Compute the loss with eager "
+    "torch operations, or test the step with fsdp_dp.verify."
+)
+_PADDING = (
+    f"a record's loss depends on how far it is padded, {_PADDING}. Pad on the right, leave the "
+    "padding out of the loss, and divide each example's loss by the count of its own labels, or "
+    "pad every record to one fixed length."
+)

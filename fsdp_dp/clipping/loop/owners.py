@@ -1,0 +1,144 @@
+"""Finds out which example each row of the model's input was made from."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.clipping.checks.schedule import CheckSchedule
+from fsdp_dp.clipping.forward.axes import Axes
+from fsdp_dp.clipping.loop import faults
+from fsdp_dp.clipping.loop.replacing import Replacing
+from fsdp_dp.following import operations as ops
+from fsdp_dp.following.collate import Layout
+from fsdp_dp.following.replay import Values, refs_in, resolved
+from fsdp_dp.following.trace import MANY, Kind, Node, Origin, upstream
+from fsdp_dp.privacy.sampling.passes import NOBODY
+from fsdp_dp.trees import tensors_in
+
+_EVIDENCE = 8  # examples, before a layout is believed. Few can be in order by chance.
+_TOLERANCE = 2e-6  # so that mixup is seen whatever its weight
+
+
+class Owners(NamedTuple):
+    """Row i belongs to example `examples[i]` of the `origins`, which are numbered in a row."""
+
+    origins: tuple[Origin, ...] = ()
+    examples: Sequence[int] | None = None  # None if the rows could not be followed
+    layout: Layout | None = None  # if they hold all examples, equally often and in order
+    fault: str | None = None
+
+
+@dataclass
+class _Known:
+    layout: Layout | None  # None where the rows cannot be followed
+    evidence: int = 0
+    regular: bool = True  # whether every check has found that
+
+
+class OwnerFinder:
+    """Replays the loop up to the model, unless checks of the same operations have shown a rule."""
+
+    def __init__(self, schedule: CheckSchedule, axes: Axes) -> None:
+        self._schedule, self._axes = schedule, axes
+        self._known: dict[Hashable, _Known] = {}
+
+    def find(self, call: Node, rows: int, generation: int) -> Owners:
+        current = [origin for origin in call.origins if not origin.over] or call.origins
+        origins = tuple(sorted(current, key=lambda origin: origin.number))
+        examples = sum(origin.size for origin in origins)
+        if not origins or MANY in origins:
+            return Owners(origins)
+        if not rows or not examples:
+            return Owners(origins, None if rows else (), Layout())
+        if examples == 1 == len(call.origins):
+            return Owners(origins, [0] * rows, Layout(rows=rows))
+        key = "rows", generation, call.inputs, len(origins), len(call.origins), rows // examples
+        known = self._known.get(key)
+        trusted = known and known.regular and known.evidence >= _EVIDENCE and rows % examples == 0
+        if known and trusted and not self._schedule.wanted(key):
+            return _laid_out(origins, known.layout)
+        owners = self._replay(call, origins, rows)
+        if owners.fault:  # once more, lest another thread has drawn random numbers meanwhile
+            owners = self._replay(call, origins, rows)
+        known = self._known.setdefault(key, _Known(owners.layout))
+        alike = owners.examples is None and not owners.fault  # too much so to be told apart
+        if alike and known.layout and known.regular and rows % examples == 0:
+            return _laid_out(origins, known.layout)
+        if owners.layout and not known.layout and known.regular:
+            known.layout, known.evidence = owners.layout, 0
+        irregular = owners.examples is not None and owners.layout is None
+        known.regular &= not (irregular or owners.fault) and owners.layout == known.layout
+        known.evidence += examples
+        self._schedule.done(key)
+        return owners
+
+    def _replay(self, call: Node, origins: tuple[Origin, ...], rows: int) -> Owners:
+        def look(values: Values) -> list[Tensor]:
+            arguments = resolved(call.arguments, values)[0][0]
+            found = tensors_in(self._axes.of_arguments(arguments).forth(arguments))
+            # An integer that has no rows is a length, such as the longest.
+            return [t for t in found if t.shape[:1] == (rows,) or _is_shared_measurement(t, rows)]
+
+        refs = refs_in(call.arguments)
+        replay = Replacing(
+            refs, call.operands, origins, sorts=sorts_before([call]), tolerance=_TOLERANCE
+        )
+        try:
+            found = replay.find_codes(look, rows, differentiable=False)
+        except (LookupError, AttributeError):  # an argument could not be made again
+            return Owners(origins)
+        if not replay.complete:
+            return Owners(origins)
+        codes = torch.zeros(rows, dtype=torch.long, device="cpu")
+        for own in found:
+            codes |= own
+        if not replay.fit_one_example(codes).all():
+            lines = replay.lines(replay.merges(), call)
+            return Owners(origins, fault=faults.INPUT_MIXES + lines)
+        if not codes.any():
+            return Owners(origins)
+        foreign = replay.moved_by_other_records(rows)
+        if codes[foreign].any():
+            fault = faults.OTHER_RECORDS + replay.lines(replay.foreign(), call)
+            return Owners(origins, fault=fault)
+        return _owners(codes, replay.codes, origins, bool(foreign.any()))
+
+
+def sorts_before(calls: Sequence[Node]) -> list[Node]:
+    return [n for n in upstream(calls) if n.kind is Kind.OPERATION and n.func in ops.SORTS]
+
+
+def _owners(rows: Tensor, examples: Tensor, origins: tuple[Origin, ...], foreign: bool) -> Owners:
+    """Return the owners, given the rounds in which each row moved and each example was replaced."""
+    each, rest = divmod(len(rows), len(examples))
+    # Rows that never moved are generated ones, or copies. Those that left torch may be anyone's.
+    unclear = each > 2 and not rows.all() and any(origin.left_torch for origin in origins)
+    regular = not (rest or unclear or foreign)
+    for layout in (Layout(0, each), Layout(0, each, each > 1)) if regular else ():
+        owners = _in(layout, len(examples))
+        if not (rows & ~examples[list(owners)]).any():
+            return Owners(origins, owners, layout)
+    numbers = {code: number for number, code in enumerate(examples.tolist())}
+    found = [numbers.get(code, NOBODY) for code in rows.tolist()]
+    missing = sorted(set(numbers.values()).difference(found))
+    if regular and each == 1 and found.count(NOBODY) == len(missing):
+        found = [missing.pop() if owner == NOBODY else owner for owner in found]
+    return Owners(origins, found)
+
+
+def _laid_out(origins: tuple[Origin, ...], layout: Layout | None) -> Owners:
+    return Owners(origins, layout and _in(layout, sum(origin.size for origin in origins)), layout)
+
+
+def _in(layout: Layout, examples: int) -> Sequence[int]:
+    if layout.rows == 1:
+        return range(examples)
+    rows = range(layout.rows * examples)
+    return [row % examples if layout.interleaved else row // layout.rows for row in rows]
+
+
+def _is_shared_measurement(tensor: Tensor, rows: int) -> bool:
+    return tensor.is_floating_point() and all(size % rows for size in tensor.shape)

@@ -1,0 +1,167 @@
+"""Tests that an example's weight in the loss does not depend on the batch's size or width.
+
+Replacing examples changes neither, so this reads the operations. It takes each place where examples
+meet, with the numbers that multiply it. Those may be constants, or have been computed from a size.
+Which they are shows when the sizes change.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.clipping.loop import faults
+from fsdp_dp.clipping.loop.loss import Loss, LossReplay
+from fsdp_dp.following.lines import quoted
+from fsdp_dp.following.trace import Kind, Node, Ref
+
+_SUMS = {"sum", "nansum", "add", "iadd", "radd", "dot", "trace"}
+_MEANS = {"mean", "nanmean"}
+_PRODUCTS, _QUOTIENTS = {"mul", "imul", "rmul"}, {"div", "truediv", "itruediv", "true_divide"}
+_LINEAR = {
+    *_SUMS,
+    *_MEANS,
+    *("sub", "rsub", "neg", "view", "reshape", "flatten", "squeeze", "unsqueeze", "getitem"),
+    *("to", "float", "double", "clone", "stack", "cat", "unbind", "detach", "contiguous"),
+}
+
+
+class Sizes(NamedTuple):
+    rows: int  # of the model's call
+    examples: int  # of the batch, if the call holds only a part of it
+    width: int  # the size of the batch's first axis that may be padded
+
+    def differ(self, other: "Sizes") -> set[str]:
+        return {name for name, a, b in zip(self._fields, self, other, strict=True) if a != b}
+
+
+class _Term(NamedTuple):
+    node: Node
+    power: int  # of the number of rows, to which `factor` must be proportional
+    factor: float  # NaN if it cannot be told
+
+
+@dataclass
+class _Seen:
+    sizes: Sizes
+    factors: list[float]
+    varied: set[str] = field(default_factory=set)  # the sizes that later checks have changed
+
+
+class ReductionCheck:
+    """For a loss that should be a `reduction`, "mean" or "sum"."""
+
+    def __init__(self, reduction: str) -> None:
+        self._reduction = reduction
+        self._seen: dict[Hashable, _Seen] = {}
+
+    def awaits(self, key: Hashable, sizes: Sizes) -> bool:
+        """Tell whether a size differs that was the same in all checks of this loss."""
+        seen = self._seen.get(key)
+        return seen is not None and not sizes.differ(seen.sizes) <= seen.varied
+
+    def run(
+        self, key: Hashable, sizes: Sizes, loss: Loss, replay: LossReplay, drawn: bool
+    ) -> str | None:
+        """Return a fault, if there is one. The number of rows matters only if they are `drawn`."""
+        origins = loss.value.node.origins
+        size_was_read = not origins or any(origin.size_was_read for origin in origins)
+        terms = _Terms(loss, replay, size_was_read).find(self._reduction)
+        seen = self._seen.setdefault(key, _Seen(sizes, [term.factor for term in terms]))
+        for term, earlier in zip(terms, seen.factors, strict=False):
+            powers = _powers(term.factor / earlier, seen.sizes, sizes, term.power)
+            if powers.width:
+                return faults.LOSS_SEES_PADDING + quoted([term.node.line])
+            counted = size_was_read or _counts_rows(term.factor, loss.rows)
+            constant = term.power and (abs(term.factor) == 1 or not counted)
+            if drawn and (constant or powers.rows != term.power or powers.examples):
+                message = faults.WRONG_REDUCTION.format(reduction=self._reduction)
+                return message + quoted([term.node.line, loss.value.node.line])
+        seen.varied |= sizes.differ(seen.sizes)
+        return None
+
+
+class _Terms:
+    def __init__(self, loss: Loss, replay: LossReplay, size_was_read: bool) -> None:
+        self._replay, self._size_was_read = replay, size_was_read
+        self._live = set(loss.calls)  # the nodes that carry a gradient
+        self._next: dict[Node, Node] = {}
+        for node in replay.nodes:
+            floats = any(result.dtype.is_floating_point for result in node.results)
+            operands = [operand for operand in node.operands if operand in self._live]
+            if operands and floats and node.differentiable and node.name not in ("detach", "get"):
+                self._live.add(node)
+                self._next.update((operand, node) for operand in operands)
+
+    def find(self, reduction: str) -> list[_Term]:
+        terms = []
+        for node in self._replay.merges():
+            kind = node.arguments[1].get("reduction") if node.name not in _SUMS else "sum"
+            kind = "mean" if node.name in _MEANS or kind == "batchmean" else kind
+            if node in self._live and kind in ("mean", "sum"):
+                power = (kind == "mean") - (reduction == "mean")
+                factor = self._before(node) * self._after(node)
+                terms.append(_Term(node, power, factor or math.nan))
+        return terms
+
+    def _before(self, node: Node) -> float:
+        """Return the number that the operations up to `node` have multiplied it by."""
+        factor = 1.0
+        while node.kind is Kind.OPERATION and node.operands:
+            if node.name in _PRODUCTS | _QUOTIENTS | {"dot"} and len(node.arguments[0]) > 1:
+                first, second = map(self._factor_in, node.arguments[0][:2])
+                return factor * first * (1 / second if node.name in _QUOTIENTS else second)
+            if node.name not in _LINEAR:
+                break
+            node = next((o for o in node.operands if o in self._live), node.operands[0])
+        return factor
+
+    def _after(self, node: Node) -> float:
+        factor = 1.0
+        while (following := self._next.get(node)) is not None:
+            others = [a for a in following.arguments[0] if getattr(a, "node", None) is not node]
+            # A loss scale, which an autograd function applies, is taken out again.
+            if others and following.name in _PRODUCTS and not following.in_function:
+                factor *= self._factor_in(others[0])
+            elif others and following.name in _QUOTIENTS:
+                factor /= self._factor_in(others[0])
+            node = following
+        return factor
+
+    def _factor_in(self, operand: Any) -> float:
+        if isinstance(operand, Ref):
+            probe = self._replay.real_probes.get(operand.node)
+            if operand.node in self._live or probe is None or probe.dim():
+                return self._before(operand.node)
+            operand = probe
+        values = torch.as_tensor(operand).detach().flatten()
+        if not len(values) or not _is_uniform(values):  # weights, which may hold a factor
+            return math.nan if self._size_was_read else 1.0
+        return float(operand if isinstance(operand, float) else values[0]) or math.nan
+
+
+def _is_uniform(values: Tensor) -> bool:
+    return bool((values == values[0]).all())
+
+
+def _counts_rows(factor: float, rows: int) -> bool:
+    """Tell whether `factor`, or its inverse, may be a multiple of `rows`."""
+    times = max(abs(factor), 1 / abs(factor)) / rows
+    return math.isnan(times) or math.isclose(times, round(times), rel_tol=1e-6)
+
+
+def _powers(ratio: float, before: Sizes, now: Sizes, expected: int) -> Sizes:
+    """Return the powers of the sizes that explain a factor's `ratio`: the expected, if none do."""
+    rows, examples = now.rows / before.rows, now.examples / before.examples
+    candidates = itertools.product((0, -1), (0, -1, 1), (expected, 0, -1, 1, -2, 2), (0, -1, -2, 1))
+    for by_width, by_examples, by_rows, shift in candidates:
+        width = max(now.width + shift, 1) / max(before.width + shift, 1)
+        if math.isclose(
+            ratio, rows**by_rows * examples**by_examples * width**by_width, rel_tol=1e-6
+        ):
+            return Sizes(by_rows, by_examples, by_width)
+    return Sizes(expected, 0, 0)

@@ -1,0 +1,178 @@
+"""Replays the loop on a batch of another width.
+
+The record holds sizes as the numbers that they were, and constants in the shapes that they had. So
+numbers that equal the real width are taken for it in slices, and wherever an operation would fail.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.clipping.loop.loss import Loss
+from fsdp_dp.following.collate import Findings, Layout
+from fsdp_dp.following.replay import Replay, Values, leaves_of, map_leaves, resolved
+from fsdp_dp.following.trace import Kind, Node, Origin, Ref, upstream
+from fsdp_dp.trees import tensors_in
+
+_ALIKE = 0.6  # of a record's values must be the same alone, where some are masked at random
+
+
+class Variants(NamedTuple):
+    """The sources of a batch of copies of one short record: padded, and bare."""
+
+    sources: dict[Node, tuple[Tensor, Tensor]]
+    multiples: tuple[int, ...]  # of a width, which a flattened axis may have
+    on_the_left: bool
+
+    @classmethod
+    def of(cls, loss: Loss) -> "Variants | None":
+        if len(loss.owners.origins) != 1 or loss.owners.examples is None:
+            return None
+        (origin,) = loss.owners.origins
+        findings: Findings = origin.collation.findings
+        nodes = upstream([loss.value.node])
+        if findings.padded is None or any(_holds_lengths(node, origin) for node in nodes):
+            return None
+        pair, alone = findings.padded
+        leaves = {node: node.leaf for node in nodes if node.kind is Kind.SOURCE}
+        if any(node.origins != {origin} or node.leaf >= len(pair) for node in leaves):
+            return None
+        layouts = {leaf: found for leaf in leaves.values() if (found := findings.layout_of(leaf))}
+        rows = {
+            leaf: (way.by_record(pair[leaf]), way.by_record(alone[leaf])[0])
+            for leaf, way in layouts.items()
+        }
+        # The collate function may have sorted the two.
+        short = max(
+            (0, 1), key=lambda i: sum(_best_cut(two[i], own)[0] for two, own in rows.values())
+        )
+        sources, sides = {}, []
+        for node, leaf in leaves.items():
+            both = pair[leaf], alone[leaf]
+            if leaf in layouts:
+                padded = rows[leaf][0][short]
+                alike, left, bare = _best_cut(padded, rows[leaf][1])
+                if bare.shape != padded.shape:
+                    if alike < _ALIKE:
+                        return None
+                    sides.append(left)
+                both = (
+                    _repeated(padded, layouts[leaf], origin.size),
+                    _repeated(bare, layouts[leaf], origin.size),
+                )
+            device = node.values[0].device
+            sources[node] = both[0].to(device), both[1].to(device)
+        if len(set(sides)) != 1:
+            return None
+        return cls(sources, (loss.rows, origin.size, 1), sides[0])
+
+
+class Resizing(Replay):
+    """Runs on the `bare` one of the `variants`, or else on the padded one."""
+
+    def __init__(
+        self,
+        refs: Sequence[Ref],
+        also: Sequence[Node],
+        stops: Sequence[Node],
+        variants: Variants,
+        bare: bool,
+    ) -> None:
+        super().__init__(refs, also, stops)
+        self._variants, self.bare = variants, bare
+        self._sizes: dict[int, int] = {}
+        for node, both in variants.sources.items():
+            for real, padded, own in zip(
+                node.values[0].shape, *(t.shape for t in both), strict=False
+            ):
+                for shift in (1, -2, -1, 0) if padded != own else ():
+                    for times in variants.multiples if real + shift > 1 else ():
+                        self._sizes[times * (real + shift)] = times * (
+                            (own if bare else padded) + shift
+                        )
+        self._rows = variants.multiples
+
+    def source(self, node: Node) -> Tensor:
+        return self._variants.sources[node][self.bare].clone()
+
+    def row_wise(self, node: Node, arguments: Any) -> list[Any]:
+        raise LookupError("its results are known only at the real width")
+
+    def operation(self, node: Node, args: Any, kwargs: Any) -> Any:
+        args = [map_leaves(self._slice, value) for value in args]
+        try:
+            return super().operation(node, args, kwargs)
+        except (RuntimeError, IndexError, ValueError):
+            pairs = zip(node.arguments[0], args, strict=True)
+            args = [self._constants(given, value) for given, value in pairs]
+            kwargs = {k: self._constants(node.arguments[1][k], v) for k, v in kwargs.items()}
+            return super().operation(node, args, kwargs)
+
+    def resized(self, arguments: Any, values: Values) -> Any:
+        """Return the model's arguments, with the constant tensors among them at this width."""
+
+        def constant(leaf: Any) -> Any:
+            return self._resize(leaf) if isinstance(leaf, Tensor) else leaf
+
+        return resolved(map_leaves(constant, arguments), values)
+
+    def _constants(self, given: Any, value: Any) -> Any:
+        if isinstance(given, tuple | list) and not isinstance(given, torch.Size):
+            return type(value)(map(self._constants, given, value))
+        return value if isinstance(given, Ref) else self._resize(value)
+
+    def _slice(self, value: Any) -> Any:
+        if isinstance(value, slice):
+            return slice(value.start, self._resize(value.stop), value.step)
+        return value
+
+    def _resize(self, value: Any) -> Any:
+        if isinstance(value, torch.Size):
+            return torch.Size(map(self._resize, value))
+        if type(value) is int:
+            return value if value in self._rows else self._sizes.get(value, value)
+        for axis, size in enumerate(value.shape) if isinstance(value, Tensor) else ():
+            wanted = size if axis == 0 and size in self._rows else self._sizes.get(size, size)
+            places = torch.arange(wanted, device=value.device)
+            places += size - wanted if self._variants.on_the_left else 0
+            value = value.index_select(axis, places.clamp(0, size - 1))
+        return value
+
+
+def _holds_lengths(node: Node, origin: Origin) -> bool:
+    """Tell whether a node has constants that may belong to the real records, such as lengths."""
+    if node.kind is Kind.FORGOTTEN:
+        return True
+    indexes = node.name in ("getitem", "setitem", "gather", "index_select", "scatter", "narrow")
+    if node.name == "unbind" or (indexes and type((*leaves_of(node.arguments), None)[1]) is int):
+        return True  # a loop over the examples
+    outside = origin.left_torch or origin.collation.findings.has_numbers
+    numbers = [x for x in leaves_of(node.arguments) if type(x) is int or hasattr(x, "__array__")]
+    if outside and sum(not isinstance(x, Tensor) for x in numbers) >= max(origin.size, 5):
+        return True
+    for tensor in tensors_in(node.arguments) if outside or indexes else ():
+        if tensor.dim() and len(tensor) == origin.size and (outside or tensor.dtype == torch.long):
+            counts = tensor.dim() == 1 and tensor.tolist() == list(range(origin.size))
+            if not counts and not (tensor == tensor[0]).all():
+                return True
+    return False
+
+
+def _best_cut(padded: Tensor, alone: Tensor) -> tuple[float, bool, Tensor]:
+    """Return how alike `alone` is to the nearest cut, whether that is on the left, and the cut."""
+    if padded.dim() != alone.dim() or any(map(int.__lt__, padded.shape, alone.shape)):
+        return 0.0, False, alone
+    right = padded[tuple(map(slice, alone.shape))]
+    left = padded[tuple(slice(a - b, a) for a, b in zip(padded.shape, alone.shape, strict=True))]
+    on_right, on_left = (
+        float((cut == alone).float().mean().nan_to_num(0)) for cut in (right, left)
+    )
+    return (on_left, True, left) if on_left > on_right else (on_right, False, right)
+
+
+def _repeated(record: Tensor, layout: Layout, times: int) -> Tensor:
+    if layout.interleaved:
+        return record.repeat_interleave(times, layout.axis)
+    return torch.cat([record] * times, layout.axis)
