@@ -37,23 +37,11 @@ NOT_FOLLOWED = (
     "torch operations, or test the step with fsdp_dp.verify."
 )
 _PADDING = "so the batch's longest record would change the gradients of all the others"
-MODEL_SEESNOT_FOLLOWED = (
-    "The engine could not follow the loss from the model's output, so it has not checked that each "
-    "example's loss is its own, and the privacy record says so. A compiled or scripted loss does "
-    "that, and an autograd function that computes outside of torch. Compute the loss with eager "
-    "torch operations, or test the step with fsdp_dp.verify."
-)
-_PADDING = (
+MODEL_SEES_PADDING = (
     f"a record's output depends on how far it is padded, {_PADDING}. Pad on the right and leave "
     "the padding out of attention and pooling with a mask, or pad every record to one fixed length."
 )
-LOSS_SEESNOT_FOLLOWED = (
-    "The engine could not follow the loss from the model's output, so it has not checked that each "
-    "example's loss is its own, and the privacy record says so. A compiled or scripted loss does "
-    "that, and an autograd function that computes outside of torch. Compute the loss with eager "
-    "torch operations, or test the step with fsdp_dp.verify."
-)
-_PADDING = (
+LOSS_SEES_PADDING = (
     f"a record's loss depends on how far it is padded, {_PADDING}. Pad on the right, leave the "
     "padding out of the loss, and divide each example's loss by the count of its own labels, or "
     "pad every record to one fixed length."
