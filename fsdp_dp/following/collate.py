@@ -56,6 +56,7 @@ class Findings(NamedTuple):
     padded: Padded | None = None
     has_numbers: bool = False  # whether it holds some outside of tensors
     fault: str | None = None
+    unchecked: str | None = None  # why it could not be tried
 
     def layout_of(self, leaf: int) -> Layout | None:
         return Layout() if self.layouts is None else self.layouts.get(leaf)
@@ -75,8 +76,13 @@ class Collation:
         with self._undone():
             try:
                 self.findings = self._study(indices)
-            except Exception:  # it may take only whole batches, or run only in a worker
-                self.findings = self.findings._replace(padded=None)
+            except Exception as error:  # it may take only whole batches, or run only in a worker
+                why = (
+                    "The engine could not check that the loader's collate_fn keeps the records "
+                    f"apart, and the privacy record says so. A trial raised {error!r}. Let it take "
+                    "any number of records, in the main process too."
+                )
+                self.findings = self.findings._replace(padded=None, unchecked=why)
 
     def _study(self, indices: Sequence[int]) -> Findings:
         size = len(self._dataset)
@@ -210,7 +216,8 @@ def _missing(columns: Sequence[Sequence[list[bytes]]]) -> int:
 
 
 def _prints(by_record: Tensor) -> list[bytes]:
-    return [row.clone().flatten().view(torch.uint8).numpy().tobytes() for row in by_record]
+    rows = (row.clone(memory_format=torch.contiguous_format) for row in by_record)
+    return [row.flatten().view(torch.uint8).numpy().tobytes() for row in rows]
 
 
 def _same(first: list[Tensor], second: list[Tensor]) -> bool:

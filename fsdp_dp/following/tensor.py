@@ -1,7 +1,6 @@
 """The tensor subclass that records the operations on it. See Note [Following]."""
 
 import contextlib
-import marshal
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -167,7 +166,7 @@ class _Reading:
     def __init__(self, links_numbers: bool) -> None:
         self.nodes: list[Node] = []
         self.kinds: list[Any] = []  # for the signature
-        self._numbers = TRACE.numbers if links_numbers else {}
+        self._links_numbers = links_numbers
 
     def of(self, value: Any) -> Any:
         kind = type(value)
@@ -181,9 +180,9 @@ class _Reading:
         if kind is str or kind is bool:
             self.kinds.append(value)
         elif isinstance(value, int | float):
-            if (found := self._numbers.get(id(value))) is not None:
-                self._depend_on(found[1])
-                return Ref(found[1], 0)
+            if self._links_numbers and (source := TRACE.numbers.source_of(value)) is not None:
+                self._depend_on(source)
+                return Ref(source, 0)
             # A weight of 0 or 1 may hide a term that a later step has.
             self.kinds.append(0 if abs(value) < 1e-3 else 1 if abs(value - 1) < 1e-3 else 2)
         elif kind is slice:
@@ -221,9 +220,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         mark(target, node)
         TRACE.writes[target.untyped_storage()] = node
     elif func in ops.TO_NUMBER:
-        result = _distinct(result)
-        if result not in (0, 1):
-            TRACE.numbers[id(result)] = result, node
+        result = TRACE.numbers.note(result, node)
     elif not _mark_new(result, node, args):
         _note_side_effects(func, args, node)
         return result
@@ -277,13 +274,6 @@ def _note_side_effects(func: Any, args: Sequence[Any], node: Node) -> None:
             origin.left_torch = True
     elif func == ops.SET_DATA and type(args[0]) is type(args[1]) is Followed:
         args[0].ref = args[1].ref
-
-
-def _distinct(number: Any) -> Any:
-    """Return `number` as an object of its own. Python shares one for each small integer."""
-    if type(number) is int and 1 < number <= 256:
-        return marshal.loads(b"l\x01\x00\x00\x00" + number.to_bytes(2, "little"))
-    return number
 
 
 def _warn_of_running_statistics(node: Node) -> None:

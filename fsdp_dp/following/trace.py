@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fsdp_dp.following.numbers import Numbers
+
 _IN_USE = 3  # the origins that a model saw last, whose nodes are kept
 _MOST_ORIGINS = 32  # of one node, such as a running total
 _NUMBERS = itertools.count()
@@ -122,7 +124,7 @@ class Trace:
     def __init__(self) -> None:
         # The latest write to each storage, which its other views depend on too.
         self.writes: weakref.WeakKeyDictionary[Any, Node] = weakref.WeakKeyDictionary()
-        self.numbers: dict[int, tuple[float, Node]] = {}  # that `item` has returned, by their id
+        self.numbers: Numbers[Node] = Numbers()
         self.backward: Backward | None = None  # while one runs
         self.public: weakref.WeakSet[Any] = weakref.WeakSet()  # models that are ordinary for now
         self._nodes: deque[weakref.ref[Node]] = deque()
@@ -162,8 +164,8 @@ class Trace:
                 node.forget()
             else:
                 self._nodes.append(reference)
-        if len(self.numbers) > 256 or stepped:
-            self.numbers = {}
+        if stepped:
+            self.numbers.clear()
 
 
 TRACE = Trace()

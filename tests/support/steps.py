@@ -273,6 +273,11 @@ UNSOUND = {
     "top-k": (lambda m, x, y, k, c: squares(m, x, y).mean(1).topk(4)[0].mean(), "loss mixes"),
     "masked mean": (lambda m, x, y, k, c: (squares(m, x, y) * k).sum() / k.sum(), "loss mixes"),
     "counted": (lambda m, x, y, k, c: (squares(m, x, y) * k).sum() / k.sum().item(), "loss mixes"),
+    "counted, with eps": (
+        lambda m, x, y, k, c: (squares(m, x, y) * k).sum() / (k.sum().item() + 1e-8),
+        "loss mixes",
+    ),
+    "by a root": (lambda m, x, y, k, c: m(x * x.var().item() ** -0.5).mean(), "before the model"),
     "selected": (lambda m, x, y, k, c: squares(m, x, y)[k.bool()].mean(), "loss mixes"),
     "ignored": (lambda m, x, y, k, c: F.cross_entropy(m(x), c, ignore_index=2), "loss mixes"),
     "class weights": (

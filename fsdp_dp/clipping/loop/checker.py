@@ -17,6 +17,7 @@ from fsdp_dp.clipping.loop.reduction import ReductionCheck, Sizes
 from fsdp_dp.clipping.loop.variety import Variety
 from fsdp_dp.following import tensor as following
 from fsdp_dp.following.batches import as_source
+from fsdp_dp.following.collate import Findings
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.trace import TRACE, Node, Origin, upstream
 from fsdp_dp.privacy.accounting.ledger import Ledger
@@ -108,7 +109,9 @@ class LoopChecker:
         record = Pass(rows, identities, any(each.training for each in marked))
         record.origins, record.examples = owners.origins, owners.examples
         record.serves_inputs = any(each.serves_inputs for each in marked)
-        record.fault = self._collate_fault() or owners.fault
+        latest = self._ledger.matcher.latest
+        collation = latest.collation.findings if latest else Findings()
+        record.fault, record.unchecked = collation.fault or owners.fault, collation.unchecked
         if (backward := TRACE.backward) is None:
             record.unchecked = faults.NOT_FOLLOWED + quoted([marked[0].node.line])
             return Examination(record, owners)
@@ -165,10 +168,6 @@ class LoopChecker:
             if is_new and tensor.shape[:1] == (rows,) and not tensor.requires_grad:
                 as_source(tensor, ~leaf)
                 self._adopted.append(weakref.ref(tensor))
-
-    def _collate_fault(self) -> str | None:
-        latest = self._ledger.matcher.latest
-        return latest and latest.collation.findings.fault
 
     def _key(self, found: Loss) -> Hashable:
         node, owners = found.value.node, found.owners

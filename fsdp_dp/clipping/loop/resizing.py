@@ -4,6 +4,7 @@ The record holds sizes as the numbers that they were, and constants in the shape
 numbers that equal the real width are taken for it in slices, and wherever an operation would fail.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from fsdp_dp.following.replay import Replay, Values, leaves_of, map_leaves, reso
 from fsdp_dp.following.trace import Kind, Node, Origin, Ref, upstream
 from fsdp_dp.trees import tensors_in
 
+_RESHAPES = ("view", "reshape", "unflatten")  # whose -1 may hide a wrong size
 _ALIKE = 0.6  # of a record's values must be the same alone, where some are masked at random
 
 
@@ -102,13 +104,14 @@ class Resizing(Replay):
 
     def operation(self, node: Node, args: Any, kwargs: Any) -> Any:
         args = [map_leaves(self._slice, value) for value in args]
-        try:
-            return super().operation(node, args, kwargs)
-        except (RuntimeError, IndexError, ValueError):
-            pairs = zip(node.arguments[0], args, strict=True)
-            args = [self._constants(given, value) for given, value in pairs]
-            kwargs = {k: self._constants(node.arguments[1][k], v) for k, v in kwargs.items()}
-            return super().operation(node, args, kwargs)
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            result = super().operation(node, args, kwargs)
+            if node.name not in _RESHAPES or self._fits(result.shape, node.results[0].shape):
+                return result
+        pairs = zip(node.arguments[0], args, strict=True)
+        args = [self._constants(given, value) for given, value in pairs]
+        kwargs = {k: self._constants(node.arguments[1][k], v) for k, v in kwargs.items()}
+        return super().operation(node, args, kwargs)
 
     def resized(self, arguments: Any, values: Values) -> Any:
         """Return the model's arguments, with the constant tensors among them at this width."""
@@ -117,6 +120,10 @@ class Resizing(Replay):
             return self._resize(leaf) if isinstance(leaf, Tensor) else leaf
 
         return resolved(map_leaves(constant, arguments), values)
+
+    def _fits(self, shape: Sequence[int], real: Sequence[int]) -> bool:
+        pairs = zip(shape, real, strict=True)
+        return all(size in (was, self._sizes.get(was)) for size, was in pairs)
 
     def _constants(self, given: Any, value: Any) -> Any:
         if isinstance(given, tuple | list) and not isinstance(given, torch.Size):

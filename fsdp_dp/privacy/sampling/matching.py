@@ -67,6 +67,10 @@ class Step(NamedTuple):
 class Matcher:
     """See Note [Recognising batches]."""
 
+    _doubt: str | None  # these three are the coming `Step`'s
+    _fault: str | None
+    _unchecked: str | None
+
     def __init__(self, sampled: bool) -> None:
         self._sampled = sampled
         self.waiting: deque[MicroBatch] = deque()  # handed out, not yet trained on
@@ -197,9 +201,7 @@ class Matcher:
     def _begin_step(self) -> None:
         self.open: list[MicroBatch] = []  # summed since the last step
         self._copies, self._training = 0, True
-        self._doubt: str | None = None
-        self._fault: str | None = None
-        self._unchecked: str | None = None
+        self._doubt = self._fault = self._unchecked = None
 
     def _by_origin(self, passes: list[Pass]) -> list[MicroBatch]:
         """Take the batches that followed passes were over, and all before them, off `waiting`."""
