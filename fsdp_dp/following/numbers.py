@@ -1,7 +1,7 @@
 """Knows the numbers that `item` has returned when they come back as operands.
 
-They stay plain floats and ints, as loggers need them. So one is known by its identity, or by a value
-that no constant has: that of `1 / math.sqrt(number + 1e-8)`, or of a part of that formula.
+They stay plain floats and ints, as loggers need them. So one is known by its identity, or by a
+value that no constant has: that of `1 / math.sqrt(number + 1e-8)`, or of a part of that formula.
 """
 
 import marshal
