@@ -1,9 +1,11 @@
 """Knows the numbers that `item` has returned when they come back as operands.
 
 They stay plain floats and ints, as loggers need them. So one is known by its identity, or by a
-value that no constant has: that of `1 / math.sqrt(number + 1e-8)`, or of a part of that formula.
+value that no constant has: that of `1 / math.sqrt(number + 1e-8)` or of a part of that formula, or
+the ratio or difference of two numbers.
 """
 
+import itertools
 import marshal
 import math
 from typing import Generic, TypeVar
@@ -35,8 +37,12 @@ class Numbers(Generic[T]):
             return found[1]
         if type(operand) is int or not 1e-30 < abs(operand) < 1e30 or _is_round(operand):
             return None
+        latest = list(self._by_id.values())[-_COMPARED:]
+        floats = [entry for entry in latest if _is_measured(entry[0])]
+        for (first, source), (second, _) in itertools.combinations(floats, 2):
+            latest += [(first / second, source), (first - second, source)]
         for value in (abs(operand) ** power for power in (1, -1, 2, -2)):
-            for number, source in list(self._by_id.values())[-_COMPARED:]:
+            for number, source in latest:
                 if _is_made_of(value, abs(number)):
                     return source
         return None
@@ -47,6 +53,10 @@ class Numbers(Generic[T]):
 
 def _is_round(value: float) -> bool:
     return math.isclose(value, float(f"{value:.{_DIGITS}g}"), rel_tol=1e-14)
+
+
+def _is_measured(number: float) -> bool:
+    return type(number) is float and 1e-30 < abs(number) < 1e30 and not _is_round(number)
 
 
 def _is_made_of(value: float, number: float) -> bool:

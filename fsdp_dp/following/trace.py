@@ -15,6 +15,7 @@ from torch import Tensor
 from fsdp_dp.following.numbers import Numbers
 
 _IN_USE = 3  # the origins that a model saw last, whose nodes are kept
+_RECENT = 32  # operations that are kept though their results are gone
 _MOST_ORIGINS = 32  # of one node, such as a running total
 _NUMBERS = itertools.count()
 
@@ -127,6 +128,7 @@ class Trace:
         self.numbers: Numbers[Node] = Numbers()
         self.backward: Backward | None = None  # while one runs
         self.public: weakref.WeakSet[Any] = weakref.WeakSet()  # models that are ordinary for now
+        self.recent: deque[Node] = deque(maxlen=_RECENT)
         self._nodes: deque[weakref.ref[Node]] = deque()
         self._in_use: list[Origin] = []
 
@@ -136,6 +138,7 @@ class Trace:
             node.origins = frozenset([MANY])
         else:
             self._nodes.append(weakref.ref(node))
+            self.recent.append(node)
 
     def note_use(self, origins: Iterable[Origin]) -> None:
         """Note that a model is called on these."""
@@ -166,6 +169,7 @@ class Trace:
                 self._nodes.append(reference)
         if stepped:
             self.numbers.clear()
+            self.recent.clear()
 
 
 TRACE = Trace()

@@ -30,7 +30,7 @@ def test_a_sound_step_gives_each_record_the_gradient_that_it_has_alone(name):
     for found in sums:
         reference.assert_matches(found, expected, 1e-5)
     assert record["sampler"] == "poisson"
-    assert "epsilon_is_checked" not in record
+    assert record.get("epsilon_is_checked", True) == (name != "NumPy")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

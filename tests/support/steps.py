@@ -102,8 +102,8 @@ def squares(m, x, y):
     return (m(x) - y) ** 2
 
 
-def through_numpy(x):
-    return torch.from_numpy(np.tanh(x.cpu().numpy())).to(x.device)
+def through_numpy(x, change=np.tanh):
+    return torch.from_numpy(change(x.cpu().numpy())).to(x.device)
 
 
 def logged(m, x, y, k, c):
@@ -166,6 +166,8 @@ SOUND = {
     "picked by place": lambda m, x, y, k, c: -m(x).log_softmax(1)[places(x), c].mean(),
     "own masked mean": lambda m, x, y, k, c: ((squares(m, x, y) * k).sum(1) / k.sum(1)).mean(),
     "sum over len": lambda m, x, y, k, c: 0.3 * squares(m, x, y).sum() / len(x),
+    "a weight over len": lambda m, x, y, k, c: squares(m, x, y).sum() * (0.3 / len(x)) / 4,
+    "selected over len": lambda m, x, y, k, c: squares(m, x, y)[k.bool()].sum() / len(x),
     "weights over len": lambda m, x, y, k, c: (squares(m, x, y) * (k / len(x))).sum(),
     "batchmean": lambda m, x, y, k, c: F.kl_div(
         m(x).log_softmax(1), teacher(x).softmax(1), reduction="batchmean"
@@ -248,6 +250,21 @@ def normalised_attack(m, x, y, k, c):
     return F.cross_entropy(m(x.detach() + slope / slope.norm()), c)
 
 
+def mixed_and_copied(m, x, y, k, c):
+    x, y = map(torch.autograd.Variable, (0.7 * x + 0.3 * x.flip(0), y))
+    return F.mse_loss(m(x), y)
+
+
+def over_their_count(m, x, y, k, c):
+    selected = squares(m, x, y)[y > 0.5]
+    return 0.5 * selected.sum() / len(selected)
+
+
+def balanced(m, x, y, k, c):
+    first, second = F.mse_loss(m(x), y), F.cross_entropy(m(x), c)
+    return first + second * (first.item() / second.item())
+
+
 def mask_beside_numpy(m, x, y, k, c):
     x = through_numpy(x)
     losses, mask = m(x) ** 2, x > 0
@@ -258,6 +275,11 @@ def mask_beside_numpy(m, x, y, k, c):
 UNSOUND = {
     "mixup": (mixup, "before the model"),
     "faint mixup": (lambda *batch: mixup(*batch, weight=0.9999), "before the model"),
+    "mixed and copied": (mixed_and_copied, "before the model"),
+    "centred, then NumPy": (
+        lambda m, x, y, k, c: m(through_numpy(x - x.mean(0), np.copy)).mean(),
+        "before the model",
+    ),
     "cutmix": (cutmix, "before the model"),
     "through a view": (through_a_view, "before the model"),
     "standardised": (lambda m, x, y, k, c: squares(m, x / x.std(0), y).mean(), "before the model"),
@@ -277,6 +299,7 @@ UNSOUND = {
         lambda m, x, y, k, c: (squares(m, x, y) * k).sum() / (k.sum().item() + 1e-8),
         "loss mixes",
     ),
+    "balanced": (balanced, "loss mixes"),
     "by a root": (lambda m, x, y, k, c: m(x * x.var().item() ** -0.5).mean(), "before the model"),
     "selected": (lambda m, x, y, k, c: squares(m, x, y)[k.bool()].mean(), "loss mixes"),
     "ignored": (lambda m, x, y, k, c: F.cross_entropy(m(x), c, ignore_index=2), "loss mixes"),
@@ -301,6 +324,11 @@ UNSOUND = {
     "NumPy and a mask": (mask_beside_numpy, "loss mixes"),
     "other rows": (lambda m, x, y, k, c: F.mse_loss(m(x), m(y.roll(1, 0))), "different examples"),
     "sum": (lambda m, x, y, k, c: F.mse_loss(m(x), y, reduction="sum"), "not a mean"),
+    "over their count": (over_their_count, "not a mean"),
+    "over the nonzero": (
+        lambda m, x, y, k, c: (squares(m, x, y) * (y > 0.5)).sum() / len((y > 0.5).nonzero()),
+        "not a mean",
+    ),
     "half a sum": (lambda m, x, y, k, c: 0.5 * squares(m, x, y).sum(), "not a mean"),
     "a sum beside": (lambda m, x, y, k, c: m(x).mean() + m(y).abs().sum(0).mean(), "not a mean"),
 }

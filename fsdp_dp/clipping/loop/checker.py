@@ -159,7 +159,19 @@ class LoopChecker:
                 if not origin.collation.findings.fault:
                     self._schedule.done(key)
         with torch.no_grad():
-            return self._finder.find(node, rows, self._generation)
+            owners = self._finder.find(node, rows, self._generation)
+            if owners.examples is None and latest is not None and rows > 1 and not owners.fault:
+                fault = self._check_copies(node, rows, latest)
+                return owners._replace(fault=fault)
+        return owners
+
+    def _check_copies(self, node: Node, rows: int, origin: Origin) -> str | None:
+        operations = frozenset(n.signature for n in list(TRACE.recent) if origin in n.origins)
+        if not self._schedule.wanted(key := ("copies", operations)):
+            return None
+        if not (fault := self._finder.fault_before_copy(node, rows, origin)):
+            self._schedule.done(key)
+        return fault
 
     def _adopt(self, tensors: list[Tensor], rows: int) -> None:
         """Follow arguments that were not, as the loss may use them too, like a mask."""

@@ -13,8 +13,8 @@ from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.replacing import Replacing
 from fsdp_dp.following import operations as ops
 from fsdp_dp.following.collate import Layout
-from fsdp_dp.following.replay import Values, refs_in, resolved
-from fsdp_dp.following.trace import MANY, Kind, Node, Origin, upstream
+from fsdp_dp.following.replay import Replay, Values, refs_in, resolved
+from fsdp_dp.following.trace import MANY, TRACE, Kind, Node, Origin, Ref, upstream
 from fsdp_dp.privacy.sampling.passes import NOBODY
 from fsdp_dp.trees import tensors_in
 
@@ -75,6 +75,20 @@ class OwnerFinder:
         self._schedule.done(key)
         return owners
 
+    def fault_before_copy(self, call: Node, rows: int, origin: Origin) -> str | None:
+        """Return a fault if an argument that is not followed is a copy of rows that were mixed.
+
+        `Variable`, `torch.tensor` and NumPy make such copies, which are known by their values.
+        """
+        recent = [n for n in list(TRACE.recent) if n.kind is Kind.OPERATION and origin in n.origins]
+        for tensor in tensors_in(call.arguments):
+            if tensor.shape[:1] == (rows,) and (ref := _original_of(tensor, recent)):
+                twin = Node(Kind.ROW_WISE, None, ((((ref,), {}),), {}), [ref.node], 1)
+                twin.line = call.line
+                if all(found := [self._replay(twin, (origin,), rows).fault for _ in range(2)]):
+                    return found[0]
+        return None
+
     def _replay(self, call: Node, origins: tuple[Origin, ...], rows: int) -> Owners:
         def look(values: Values) -> list[Tensor]:
             arguments = resolved(call.arguments, values)[0][0]
@@ -105,6 +119,18 @@ class OwnerFinder:
             fault = faults.OTHER_RECORDS + replay.lines(replay.foreign(), call)
             return Owners(origins, fault=fault)
         return _owners(codes, replay.codes, origins, bool(foreign.any()))
+
+
+def _original_of(tensor: Tensor, nodes: Sequence[Node]) -> Ref | None:
+    """Return the latest of the nodes' results that equals `tensor`, unless all its rows agree."""
+    for node in reversed(nodes if (tensor != tensor[:1]).any() else ()):
+        for slot, result in enumerate(node.results):
+            if result.shape == tensor.shape:
+                ref = Ref(node, slot)
+                value = Replay([ref], (), ()).run(differentiable=False)[node][slot]
+                if value.to(tensor).equal(tensor):
+                    return ref
+    return None
 
 
 def sorts_before(calls: Sequence[Node]) -> list[Node]:

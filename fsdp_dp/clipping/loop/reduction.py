@@ -39,10 +39,17 @@ class Sizes(NamedTuple):
         return {name for name, a, b in zip(self._fields, self, other, strict=True) if a != b}
 
 
+class _Powers(NamedTuple):
+    rows: float
+    examples: int
+    width: int
+
+
 class _Term(NamedTuple):
     node: Node
     power: int  # of the number of rows, to which `factor` must be proportional
     factor: float  # NaN if it cannot be told
+    numbers: list[Any]  # that it is made of
 
 
 @dataclass
@@ -76,7 +83,9 @@ class ReductionCheck:
             powers = _powers(term.factor / earlier, seen.sizes, sizes, term.power)
             if powers.width:
                 return faults.LOSS_SEES_PADDING + quoted([term.node.line])
-            counted = size_was_read or _counts_rows(term.factor, loss.rows)
+            counted = _counts_rows(term.factor, loss.rows) or (
+                size_was_read and _may_count(term, _examples_in(loss))
+            )
             constant = term.power and (abs(term.factor) == 1 or not counted)
             if drawn and (constant or powers.rows != term.power or powers.examples):
                 message = faults.WRONG_REDUCTION.format(reduction=self._reduction)
@@ -90,6 +99,7 @@ class _Terms:
         self._replay, self._size_was_read = replay, size_was_read
         self._live = set(loss.calls)  # the nodes that carry a gradient
         self._next: dict[Node, Node] = {}
+        self._numbers: list[Any] = []  # of the term that is being read
         for node in replay.nodes:
             floats = any(result.dtype.is_floating_point for result in node.results)
             operands = [operand for operand in node.operands if operand in self._live]
@@ -104,8 +114,9 @@ class _Terms:
             kind = "mean" if node.name in _MEANS or kind == "batchmean" else kind
             if node in self._live and kind in ("mean", "sum"):
                 power = (kind == "mean") - (reduction == "mean")
+                self._numbers = []
                 factor = self._before(node) * self._after(node)
-                terms.append(_Term(node, power, factor or math.nan))
+                terms.append(_Term(node, power, factor or math.nan, self._numbers))
         return terms
 
     def _before(self, node: Node) -> float:
@@ -138,6 +149,7 @@ class _Terms:
             if operand.node in self._live or probe is None or probe.dim():
                 return self._before(operand.node)
             operand = probe
+        self._numbers.append(operand)
         values = torch.as_tensor(operand).detach().flatten()
         if not len(values) or not _is_uniform(values):  # weights, which may hold a factor
             return math.nan if self._size_was_read else 1.0
@@ -154,14 +166,36 @@ def _counts_rows(factor: float, rows: int) -> bool:
     return math.isnan(times) or math.isclose(times, round(times), rel_tol=1e-6)
 
 
-def _powers(ratio: float, before: Sizes, now: Sizes, expected: int) -> Sizes:
+def _examples_in(loss: Loss) -> list[int]:
+    """Return the numbers that a loop may take for the batch's size."""
+    sizes = [origin.size for origin in loss.owners.origins]
+    if not sizes:  # any number of the rows may be one example's
+        return [loss.rows // each for each in (1, 2, 3, 4) if loss.rows % each == 0]
+    return [size for size in (loss.rows, sum(sizes), *sizes) if size]
+
+
+def _may_count(term: _Term, sizes: list[int]) -> bool:
+    """Tell whether one of a term's numbers may have been computed from one of these `sizes`.
+
+    A float may, as in `0.3 / len(x)`, unless the sum is divided by the count of a selection.
+    """
+    integers = [number for number in term.numbers if type(number) is int]
+    if any(number % size == 0 for number in integers for size in sizes):
+        return True
+    summed = term.node.arguments[0][0]
+    shape = summed.node.results[summed.slot].shape if isinstance(summed, Ref) else torch.Size()
+    return len(integers) < len(term.numbers) and {*shape[:1], shape.numel()}.isdisjoint(integers)
+
+
+def _powers(ratio: float, before: Sizes, now: Sizes, expected: int) -> _Powers:
     """Return the powers of the sizes that explain a factor's `ratio`: the expected, if none do."""
     rows, examples = now.rows / before.rows, now.examples / before.examples
-    candidates = itertools.product((0, -1), (0, -1, 1), (expected, 0, -1, 1, -2, 2), (0, -1, -2, 1))
+    of_rows = expected, 0, -1, 1, -2, 2, -0.5, 0.5
+    candidates = itertools.product((0, -1), (0, -1, 1), of_rows, (0, -1, -2, 1))
     for by_width, by_examples, by_rows, shift in candidates:
         width = max(now.width + shift, 1) / max(before.width + shift, 1)
         if math.isclose(
             ratio, rows**by_rows * examples**by_examples * width**by_width, rel_tol=1e-6
         ):
-            return Sizes(by_rows, by_examples, by_width)
-    return Sizes(expected, 0, 0)
+            return _Powers(by_rows, by_examples, by_width)
+    return _Powers(expected, 0, 0)

@@ -21,7 +21,7 @@ class Tally(NamedTuple):
     unknown: int  # ranks whose batches were not the loader's next
     copies: int  # see `Step`
     faults: int  # ranks whose loop is refused
-    unchecked: int  # ranks whose loss could not be checked
+    unchecked: int  # ranks whose loop or loss could not be checked
     plan: int  # a hash, as is the next: a sum that is not a multiple shows that ranks disagree
     batches: int
 
@@ -98,7 +98,7 @@ class Ledger:
             unknown=int(stale or step.doubt is not None),
             copies=step.copies,
             faults=int(step.fault is not None),
-            unchecked=int(step.unchecked is not None),
+            unchecked=int(step.unchecked is not None or not step.followed),
             plan=self._hash(f"{plan.noise_multiplier:.6g} {bound}"),
             batches=self._hash(repr([(b.number, 0 if sampled else b.draw) for b in step.batches])),
         )

@@ -62,6 +62,7 @@ class Step(NamedTuple):
     copies: int  # how many bounds one example is taken to add if so
     fault: str | None  # see `Pass`, as for the next
     unchecked: str | None
+    followed: bool  # whether the loader's tensors reached the model
 
 
 class Matcher:
@@ -177,6 +178,7 @@ class Matcher:
         self._unchecked = self._unchecked or next(
             (p.unchecked for p in passes if p.unchecked), None
         )
+        self._followed &= any(p.origins for p in passes) or not any(p.rows for p in passes)
         for micro_batch in used:
             micro_batch.epoch.trained_on = True
         for origin in (*(b.origin for b in used), *(o for p in passes for o in p.origins)):
@@ -185,7 +187,9 @@ class Matcher:
         self.open += used
         if used and used[-1].part + 1 < used[-1].parts:
             return None
-        step = Step(self.open, self._doubt, self._copies, self._fault, self._unchecked)
+        step = Step(
+            self.open, self._doubt, self._copies, self._fault, self._unchecked, self._followed
+        )
         self._begin_step()
         return step
 
@@ -200,7 +204,7 @@ class Matcher:
 
     def _begin_step(self) -> None:
         self.open: list[MicroBatch] = []  # summed since the last step
-        self._copies, self._training = 0, True
+        self._copies, self._training, self._followed = 0, True, True
         self._doubt = self._fault = self._unchecked = None
 
     def _by_origin(self, passes: list[Pass]) -> list[MicroBatch]:
