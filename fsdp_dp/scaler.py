@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fsdp_dp import check
-from fsdp_dp.clipping.forward.call import Call, call_of, walk
+from fsdp_dp.clipping.forward.call import Call, call_of
+from fsdp_dp.graphs import walk
 from fsdp_dp.mechanism import Mechanism
 from fsdp_dp.optimizer import mechanism_behind
 from fsdp_dp.precision.loss_scale import LossScale

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.forward.call import walk
+from fsdp_dp.graphs import walk
 from fsdp_dp.parallel import gather
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.following import operations as ops
+from fsdp_dp.following import raw_gradients
 from fsdp_dp.following.lines import quoted, users_line
 from fsdp_dp.following.trace import TRACE, Backward, Kind, Node, Ref, Result
 from fsdp_dp.precision.dtypes import autocast_dtype
@@ -294,8 +295,9 @@ def _differentiate(func: Any, args: Any, kwargs: Any, recording: bool) -> Any:
     if TRACE.public:
         refuse_records(loss)
     backward = TRACE.backward = Backward(loss.ref) if type(loss) is Followed else None
+    watching = raw_gradients.watched(backward.loss.node) if backward else contextlib.nullcontext()
     try:
-        with _as_plain((args, kwargs)):
+        with watching, _as_plain((args, kwargs)):
             func(*args, **kwargs)
     finally:
         TRACE.backward = None

@@ -228,6 +228,34 @@ def test_running_statistics_of_another_module_are_reported():
         nn.BatchNorm1d(WIDTH)(x)
 
 
+OUTSIDE = {
+    "head": lambda m, layer, x, y: F.mse_loss(layer(m(x)), y),
+    "temperature": lambda m, layer, x, y: F.mse_loss(m(x) * layer.bias.exp(), y),
+    "conditional generator": lambda m, layer, x, y: m(layer(y)).mean(),
+}
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_plain_gradients_of_records_are_reported_when_they_are_applied(name):
+    run, layer = Run(table()), nn.Linear(WIDTH, WIDTH).to(device())
+    optimizer = torch.optim.SGD(layer.parameters())
+    x, y, *_ = next(run.batches())
+    OUTSIDE[name](run.model, layer, x, y).backward()
+    with pytest.warns(UserWarning, match=r"(?s)outside the private model.*test_runs\.py"):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("error")
+def test_but_not_when_they_are_dropped():
+    run, generator = Run(table()), nn.Linear(WIDTH, WIDTH).to(device())
+    optimizer, noise = torch.optim.SGD(generator.parameters()), torch.randn(11, WIDTH).to(device())
+    run.train(lambda m, x, *_: m(torch.cat([x, generator(noise)])).mean())
+    assert generator.weight.grad is not None
+    optimizer.zero_grad()
+    run.model(generator(noise)).mean().backward()
+    optimizer.step()
+
+
 def test_kept_losses_keep_no_batch_alive():
     run, kept, total, batches = Run(table(200), batch_size=16), [], 0, []
     for number, (x, y, *_) in enumerate(run.loader):

@@ -13,12 +13,13 @@ from fsdp_dp import torch_compat
 from fsdp_dp.clipping.backward import overwrites
 from fsdp_dp.clipping.backward.boundary import end_node, nested_calls
 from fsdp_dp.clipping.backward.seed import GradientSeed, NotLoaded
-from fsdp_dp.clipping.forward.call import Call, call_of, second_backward, walk
+from fsdp_dp.clipping.forward.call import Call, call_of, second_backward
 from fsdp_dp.clipping.forward.param_use import ParamUse
 from fsdp_dp.clipping.forward.parameters import still_sharded
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder, Replayed
 from fsdp_dp.clipping.forward.tap import Listener
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.graphs import walk
 from fsdp_dp.parallel.lockstep import Chain
 
 

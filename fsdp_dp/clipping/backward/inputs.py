@@ -14,9 +14,10 @@ from torch import Tensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.backward.seed import GradientSeed
-from fsdp_dp.clipping.forward.call import Call, call_of, walk
+from fsdp_dp.clipping.forward.call import Call, call_of
 from fsdp_dp.clipping.forward.parameters import Parameters
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.graphs import walk
 from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.trees import map_tensors, tensors_in
 

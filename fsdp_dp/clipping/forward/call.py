@@ -1,6 +1,5 @@
 """The record of one forward, and the way to it from a loss."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ from fsdp_dp.clipping.forward.interceptor import Intercepted
 from fsdp_dp.clipping.forward.own_loss import OwnLoss
 from fsdp_dp.clipping.forward.replay import Recording
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.graphs import walk
 from fsdp_dp.identity import Identity
 from fsdp_dp.parallel.lockstep import Chain
 
@@ -86,19 +86,3 @@ def call_of(node: Any) -> Call | None:
     """Return the call of a private model whose boundary `node` is, if it is one."""
     call = getattr(node, "call", None)
     return call if isinstance(call, Call) else None
-
-
-def walk(nodes: Iterable[Any], known: Iterable[Any] = ()) -> Iterator[Any]:
-    """Yield these autograd nodes and all that lie behind them, each once, up to the `known`."""
-    seen = {None, *known}
-    pending = [node for node in dict.fromkeys(nodes) if node not in seen]
-    seen.update(pending)
-    while pending:
-        node = pending.pop()
-        yield node
-        if hasattr(node, "passes_no_gradient"):
-            continue
-        for earlier, _ in node.next_functions:
-            if earlier not in seen:
-                seen.add(earlier)
-                pending.append(earlier)
