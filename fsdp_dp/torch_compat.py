@@ -18,6 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # What `pack_padded_sequence` and `F.grouped_mm` come down to.
 PACK = torch._pack_padded_sequence
@@ -41,6 +42,21 @@ class NotifiedByGradScaler:
     """An optimizer on which `GradScaler.step` sets `grad_scale` before it steps."""
 
     _step_supports_amp_scaling = True
+
+
+class RandomOperations(TorchDispatchMode):
+    """Has `handle(operation, args, kwargs)` run each ATen operation that may draw numbers."""
+
+    def __init__(self, handle: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return self._handle(func, args, kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 def version(tensor: Tensor) -> int:

@@ -58,6 +58,18 @@ def test_no_mode_sees_unwatched_operations():
         assert torch.zeros(1).is_meta
 
 
+def test_random_operations_are_seen_within_torchs_functions():
+    seen = []
+
+    def handle(func, args, kwargs):
+        seen.append(func.overloadpacket)
+        return func(*args, **kwargs)
+
+    with torch_compat.RandomOperations(handle):
+        torch.nn.functional.gumbel_softmax(torch.randn(2, 3) + 1)
+    assert seen == [torch.ops.aten.randn, torch.ops.aten.exponential_]
+
+
 def test_every_batch_norm_is_recognised():
     kinds = [nn.BatchNorm3d(2), nn.SyncBatchNorm(2), nn.InstanceNorm1d(2), nn.LazyBatchNorm2d()]
     assert [torch_compat.is_batch_norm(kind) for kind in kinds] == [True, True, False, True]
