@@ -146,6 +146,10 @@ def next_tokens(m, ids, mask):
     return language_model_loss(m(ids, mask), ids.masked_fill(mask == 0, -100)).mean()
 
 
+def gathered(m, ids, mask):
+    return m(ids, mask).log_softmax(2).gather(2, ids[..., None])[..., 0] * mask
+
+
 def labelled(m, ids, mask):
     return F.cross_entropy(m(ids, mask), ids.amax(1))
 
@@ -159,6 +163,8 @@ PADDED = {
     "left": ({"positions": True}, padder("left"), next_tokens, "output depends"),
     "shift on the left": ({}, padder("left"), next_tokens, "loss depends"),
     "over the width": ({}, padder(), lambda *b: token_losses(*b).mean(), "loss depends"),
+    "gathered": ({}, padder(), lambda *b: (gathered(*b).sum(1) / b[2].sum(1)).mean(), None),
+    "gathered over the width": ({}, padder(), lambda *b: gathered(*b).mean(), "loss depends"),
     "of the padding": (
         {},
         padder(),

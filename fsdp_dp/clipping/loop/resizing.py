@@ -153,7 +153,9 @@ def _holds_lengths(node: Node, origin: Origin) -> bool:
     if node.kind is Kind.FORGOTTEN:
         return True
     indexes = node.name in ("getitem", "setitem", "gather", "index_select", "scatter", "narrow")
-    if node.name == "unbind" or (indexes and type((*leaves_of(node.arguments), None)[1]) is int):
+    first = (*leaves_of(node.arguments), None)[1] if indexes else None  # an index, or an axis
+    picks_a_row = type(first) is int and (first == 0 or node.name.endswith("item"))
+    if node.name == "unbind" or picks_a_row:
         return True  # a loop over the examples
     outside = origin.left_torch or origin.collation.findings.has_numbers
     numbers = [x for x in leaves_of(node.arguments) if type(x) is int or hasattr(x, "__array__")]
