@@ -32,7 +32,7 @@ from fsdp_dp.compat.module import Hooks, dressed
 from fsdp_dp.compat.validator import ModuleValidator
 from fsdp_dp.criterion import PrivateCriterion, criterion_to_return
 from fsdp_dp.explain import describe
-from fsdp_dp.mechanism import Mechanism, require_earlier_steps
+from fsdp_dp.mechanism import Mechanism, mechanism_of, require_earlier_steps
 from fsdp_dp.non_private import non_private
 from fsdp_dp.optimizer import (
     PrivateOptimizer,
@@ -250,6 +250,8 @@ class PrivacyEngine:
         account.caveats.update(caveats)
         rounding.warn_of_unaccepted(caveats)
 
+        if (earlier := mechanism_of(module)) is not None:
+            layout.share_parameters_missing_from(earlier.layout)
         recorder, noise_key = ForwardRecorder(module, layout, axes), key.derive("noise")
         mechanism = Mechanism(recorder, plan, style, setting, ledger, noise_key, criterion is None)
         stock_ddp.set_reducing(wrapper, False)

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from fsdp_dp import check, missing, torch_compat
+from fsdp_dp.clipping.forward.additions import HOW_TO_ADOPT
 from fsdp_dp.mechanism import Mechanism, changed_mid_draw
 from fsdp_dp.non_private import is_in_use
 from fsdp_dp.parallel.layout import Layout
@@ -196,7 +197,8 @@ def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:
                     f"the optimizer's group {number} holds a parameter of shape "
                     f"{tuple(parameter.shape)} that is stale or not the model's. Sharding replaces "
                     "the parameters, so build the optimizer after FSDP2Wrapper or fully_shard, "
-                    "from model.parameters(), and not between a forward and its backward"
+                    "from model.parameters(), and not between a forward and its backward. "
+                    f"Is it newer than make_private? {HOW_TO_ADOPT}"
                 )
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -35,6 +36,7 @@ saved_tensors_hooks = functools.partial(torch._C._autograd._top_saved_tensors_de
 local_shard: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")  # of a DTensor
 
 _VERSION = operator.attrgetter("_version")
+_MEMBERS, _VALUES = operator.attrgetter("_modules", "_parameters"), operator.methodcaller("values")
 _DISPATCH_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -102,6 +104,12 @@ def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the live table of `module`'s direct buffers."""
     return module._buffers
+
+
+def members(modules: Sequence[nn.Module]) -> Iterator[Any]:
+    """Yield the direct children and parameters of `modules`, with no Python call for any."""
+    tables = itertools.chain.from_iterable(map(_MEMBERS, modules))
+    return itertools.chain.from_iterable(map(_VALUES, tables))
 
 
 def is_batch_norm(module: nn.Module) -> bool:

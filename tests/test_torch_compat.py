@@ -246,3 +246,9 @@ def test_a_leafs_hooks_are_counted():
     with leaf.register_hook(print), leaf.register_hook(print):
         assert torch_compat.count_hooks(leaf) == 2
     assert torch_compat.count_hooks(torch.ones(1)) == 0
+
+
+def test_members_are_children_and_parameters():
+    layer = nn.Linear(2, 2, bias=False)
+    found = torch_compat.members([nn.Sequential(layer), layer])
+    assert list(map(id, found)) == [id(layer), id(layer.weight), id(None)]

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_dp.clipping.backward.boundary import OutputBoundary
+from fsdp_dp.clipping.backward.boundary import Gradients, OutputBoundary
+from fsdp_dp.clipping.backward.inputs import ModelInputs
 from fsdp_dp.clipping.clipper import Clipper
 from fsdp_dp.clipping.forward import compiled
+from fsdp_dp.clipping.forward.additions import Additions
+from fsdp_dp.clipping.forward.call import Call, OutputGradients
+from fsdp_dp.clipping.forward.direct_call import DirectCall
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.zero_grad import ZeroGrad
 from fsdp_dp.closing_hooks import register_closing_hook
@@ -41,12 +45,14 @@ class ModelHooks:
         self.boundary = OutputBoundary(
             recorder,
             clipper.scale,
-            functools.partial(self._in_backward, clipper.run),
-            functools.partial(self._in_backward, clipper.run_for_inputs),
+            functools.partial(self._in_backward, self._train),
+            functools.partial(self._in_backward, self._serve_inputs),
         )
         self._phase, self._outer_phase = Phase.IDLE, Phase.IDLE
         model = recorder.model
         self.private, self._averaging = True, PlainAveraging(model, recorder.layout.ranks)
+        self._additions = Additions(model, recorder.layout, recorder.parameters)
+        self._direct_call = DirectCall(model, self._needs_hooks)
         # FSDP2 gathers weights and casts inputs between the first two.
         self._handles: list[Any] = [
             model.register_forward_pre_hook(_Hook(self._on_call), with_kwargs=True, prepend=True),
@@ -55,11 +61,15 @@ class ModelHooks:
             model.register_forward_hook(_Hook(self._after_forward)),
             ZeroGrad(model, clipper.note_zero_grad),
         ]
+        for layer in recorder.layout.layers_gathered_with(model):
+            self._handles.append(layer.register_forward_pre_hook(_Hook(self._on_layer_call)))
 
     def detach(self) -> None:
         """Leave the model as it was."""
         self.make_private(with_all_ranks=False)
         self.recorder.detach()
+        self._additions.release()
+        self._direct_call.remove()
         for handle in self._handles:
             handle.remove()
 
@@ -89,6 +99,20 @@ class ModelHooks:
         following.forbid_records(self, not private)
         recorder.layout.reshard()
 
+    def _needs_hooks(self) -> bool:
+        """Tell whether the loop itself runs the model's code, for a gradient or on shards."""
+        if (
+            not self.private
+            or self._phase is not Phase.IDLE
+            or torch.compiler.is_dynamo_compiling()
+        ):
+            return False
+        return torch.is_grad_enabled() or self.recorder.layout.sharded
+
+    def _on_layer_call(self, layer: nn.Module, args: Any) -> None:
+        if self._needs_hooks():
+            self.recorder.parameters.follow_part(layer)
+
     def _on_call(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self.private:
             return following.refuse_records((args, kwargs))
@@ -102,6 +126,8 @@ class ModelHooks:
             )
         if not replay and not torch.compiler.is_dynamo_compiling():
             args, kwargs = self.clipper.loop.strip((args, kwargs))
+        if not replay and (torch.is_grad_enabled() or model.training) and self._additions.look():
+            self.recorder.parameters.follow_modules()
         if not replay and torch.is_grad_enabled():
             self.clipper.before_forward()
             self.recorder.note_arguments(args, kwargs)
@@ -130,6 +156,7 @@ class ModelHooks:
         output = forward.output
         if forward.call is not None:
             output = self.boundary.attach(output, forward.call)
+            self._additions.note(forward.call, forward.output)
         if not torch.compiler.is_dynamo_compiling():
             output = self.clipper.loop.mark(output, forward.call)
         return forward.as_returned(output)
@@ -139,6 +166,17 @@ class ModelHooks:
         axes = self.recorder.axes
         output = axes.of("outputs", output, axes.of_arguments(args).examples).forth(output)
         self.recorder.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
+
+    def _train(self, output_grads: list[OutputGradients]) -> None:
+        self._additions.refuse_training(call for call, _ in output_grads)
+        self.clipper.run(output_grads)
+
+    def _serve_inputs(
+        self, call: Call, inputs: ModelInputs, gradients: Gradients, last: bool
+    ) -> Gradients:
+        if last:  # a plain backward through a model whose own parameters are all frozen
+            self._additions.refuse_training([call])
+        return self.clipper.run_for_inputs(call, inputs, gradients, last)
 
     def _in_backward(self, run: Callable[..., Any], *args: Any) -> Any:
         if not self.private:

@@ -65,9 +65,22 @@ class Layout:
     def sharded(self) -> bool:
         return bool(self._blocks)
 
+    def layers_gathered_with(self, model: nn.Module) -> list[nn.Module]:
+        """Return the modules inside `model` that hold sharded parameters, and lie in no block."""
+        ids = {id(piece.parameter) for piece in self.slices if piece.block is model}
+        inner = (module for module in model.modules() if module is not model)
+        return [m for m in inner if not ids.isdisjoint(map(id, m.parameters(recurse=False)))]
+
     def keeping_prefetch_order(self) -> AbstractContextManager[None]:
         """Return a context for a backward after which another is to follow."""
         return torch_compat.prefetch_order_kept(self._blocks)
+
+    def share_parameters_missing_from(self, earlier: "Layout") -> None:
+        """Take the first rank's values for new, unsharded parameters, which no wrapper has seen."""
+        sizes = {id(piece.parameter): piece.size for piece in earlier.slices}
+        for piece in self.slices:
+            if piece.block is None and piece.size and sizes.get(id(piece.parameter)) != piece.size:
+                self.ranks.broadcast_(piece.parameter)
 
     def reshard(self) -> None:
         """Free any gathered parameters, so that the next forward sees the current weights."""

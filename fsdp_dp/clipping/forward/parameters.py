@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fsdp_dp import torch_compat
@@ -114,6 +115,19 @@ class Parameters:
         ):
             seen = self._seen[module] = self._meet(objects, self.names_in(module))
         self._guard.watch(seen.names, seen.present)
+
+    def follow_modules(self) -> None:
+        self._guard.follow_modules()
+
+    def follow_part(self, module: nn.Module) -> None:
+        """Guard a sharded model's layer that the loop calls itself, or raise if it cannot run."""
+        for parameter in module.parameters(recurse=False):
+            if isinstance(parameter, DTensor):
+                raise UnsupportedModelError(
+                    f"{self.names_in(module)[0]} is used outside a call of the model, where it is "
+                    f"still sharded. {_WRAPPER}"
+                )
+        self.follow(module)
 
     def keepable(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Return `tensors`, with copies of views of a parameter whose memory FSDP2 will free."""

@@ -24,10 +24,8 @@ class StateGuard:
 
     def __init__(self, model: nn.Module, schedule: CheckSchedule) -> None:
         self._model, self._schedule = model, schedule
-        modules = list(model.named_modules())
-        self._suspects = [(n, m) for n, m in modules if _is_suspect(m)]
-        self._tables = [(f"{n}." if n else "", torch_compat.own_buffers(m)) for n, m in modules]
-        self._bare_tables = [table for _, table in self._tables]
+        self._suspects = [(n, m) for n, m in model.named_modules() if _is_suspect(m)]
+        self.follow_modules()
         self._buffers: dict[str, Tensor] = {}
         self._copies: dict[str, Tensor] = {}
         self._watched: list[tuple[Sequence[str], Sequence[Tensor], list[int]]] = []  # versions last
@@ -42,6 +40,13 @@ class StateGuard:
             Tensor.data.__set__: self._check_replaced_data,  # type: ignore[attr-defined]
         }
         self._check_modules()
+
+    def follow_modules(self) -> None:
+        """Watch the buffers of the modules that the model now has."""
+        modules = self._model.named_modules()
+        self._tables = [(f"{n}." if n else "", torch_compat.own_buffers(m)) for n, m in modules]
+        self._bare_tables = [table for _, table in self._tables]
+        self._schedule.start_over(_CHECK)
 
     def before_forward(self) -> Iterable[Tensor]:
         """Start to watch the model's buffers, and return them."""
