@@ -95,6 +95,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self._rates_in_draw = rates
         if not self._mechanism.step():
             return loss
+        self._mechanism.hooks.spectral_norms.advance()
         if isinstance(self.original_optimizer, torch.optim.SparseAdam):
             for piece in layout.slices:
                 if piece.parameter.grad is not None:

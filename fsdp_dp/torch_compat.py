@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 # What `pack_padded_sequence` and `F.grouped_mm` come down to.
 PACK = torch._pack_padded_sequence
@@ -110,6 +111,11 @@ def members(modules: Sequence[nn.Module]) -> Iterator[Any]:
     """Yield the direct children and parameters of `modules`, with no Python call for any."""
     tables = itertools.chain.from_iterable(map(_MEMBERS, modules))
     return itertools.chain.from_iterable(map(_VALUES, tables))
+
+
+def is_spectral_norm(module: nn.Module) -> bool:
+    """Tell whether `module` is what `parametrizations.spectral_norm` registers."""
+    return isinstance(module, nn.utils.parametrizations._SpectralNorm)
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -369,6 +375,22 @@ def module_being_called(default: nn.Module) -> nn.Module:
 def forward_hooks(module: nn.Module) -> Mapping[int, Callable[..., Any]]:
     """Return `module`'s forward hooks by their handles' ids, in the order in which they run."""
     return module._forward_hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> Mapping[int, Callable[..., Any]]:
+    return module._forward_pre_hooks
+
+
+def register_pre_hook_before(
+    module: nn.Module, hook: Callable[..., Any], other: Callable[..., Any]
+) -> RemovableHandle:
+    """Register a forward pre-hook that runs just before the registered one `other`."""
+    hooks: Any = module._forward_pre_hooks
+    earlier = list(itertools.takewhile(lambda key: hooks[key] is not other, hooks))
+    handle = module.register_forward_pre_hook(hook, prepend=True)
+    for key in reversed(earlier):
+        hooks.move_to_end(key, last=False)
+    return handle
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: datetime.timedelta) -> None:

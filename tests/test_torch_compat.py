@@ -252,3 +252,20 @@ def test_members_are_children_and_parameters():
     layer = nn.Linear(2, 2, bias=False)
     found = torch_compat.members([nn.Sequential(layer), layer])
     assert list(map(id, found)) == [id(layer), id(layer.weight), id(None)]
+
+
+def test_a_pre_hook_goes_just_before_another():
+    layer, order = nn.Identity(), []
+    hooks = [lambda *_, number=number: order.append(number) for number in range(5)]
+    for number in (0, 1, 3, 4):
+        layer.register_forward_pre_hook(hooks[number])
+    torch_compat.register_pre_hook_before(layer, hooks[2], hooks[3])
+    layer(0)
+    assert order == list(range(5))
+
+
+def test_both_spectral_norms_are_found():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2))
+    assert torch_compat.is_spectral_norm(layer.parametrizations.weight[0])
+    [hook] = torch_compat.forward_pre_hooks(nn.utils.spectral_norm(nn.Linear(2, 2))).values()
+    assert hook.name == "weight"

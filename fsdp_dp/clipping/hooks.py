@@ -16,6 +16,7 @@ from fsdp_dp.clipping.forward.additions import Additions
 from fsdp_dp.clipping.forward.call import Call, OutputGradients
 from fsdp_dp.clipping.forward.direct_call import DirectCall
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
+from fsdp_dp.clipping.forward.spectral import SpectralNorms
 from fsdp_dp.clipping.zero_grad import ZeroGrad
 from fsdp_dp.closing_hooks import register_closing_hook
 from fsdp_dp.errors import UnsupportedModelError
@@ -53,6 +54,7 @@ class ModelHooks:
         self.private, self._averaging = True, PlainAveraging(model, recorder.layout.ranks)
         self._additions = Additions(model, recorder.layout, recorder.parameters)
         self._direct_call = DirectCall(model, self._needs_hooks)
+        self.spectral_norms = SpectralNorms(model, _Hook)
         # FSDP2 gathers weights and casts inputs between the first two.
         self._handles: list[Any] = [
             model.register_forward_pre_hook(_Hook(self._on_call), with_kwargs=True, prepend=True),
@@ -70,6 +72,7 @@ class ModelHooks:
         self.recorder.detach()
         self._additions.release()
         self._direct_call.remove()
+        self.spectral_norms.detach()
         for handle in self._handles:
             handle.remove()
 
@@ -97,6 +100,7 @@ class ModelHooks:
         recorder = self.recorder
         self.private = recorder.blocks.active = recorder.parameters.refusing = private
         following.forbid_records(self, not private)
+        self.spectral_norms.active = private
         recorder.layout.reshard()
 
     def _needs_hooks(self) -> bool:
@@ -128,6 +132,7 @@ class ModelHooks:
             args, kwargs = self.clipper.loop.strip((args, kwargs))
         if not replay and (torch.is_grad_enabled() or model.training) and self._additions.look():
             self.recorder.parameters.follow_modules()
+            self.spectral_norms.follow_modules()
         if not replay and torch.is_grad_enabled():
             self.clipper.before_forward()
             self.recorder.note_arguments(args, kwargs)
