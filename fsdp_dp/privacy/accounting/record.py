@@ -28,7 +28,7 @@ NOTES = {
     UNCHECKED: (
         "This ε was not checked: it holds only if the collate function, the loop and the loss "
         "compute each example's gradient from that example alone. The engine was told not to check "
-        "that (check_loop=False), or could not follow the loss."
+        "that (check_loop=False), or could not follow the batch or the loss."
     ),
     ROUNDED: "Sums were rounded to half precision before the noise, so ε is no true bound.",
 }
