@@ -191,6 +191,7 @@ class ModelHooks:
             )
         if torch.compiler.is_dynamo_compiling():
             compiled.refuse_compiled_call()
+        self.clipper.loop.release_arguments()
         before, self._phase = self._phase, Phase.BACKWARD
         try:
             with compiled.eagerly(), torch.no_grad():

@@ -141,12 +141,16 @@ class LoopChecker:
             elif fault := found.width_check.run_model(self._recorder, call, self._calls[call].node):
                 found.record.fault = fault
 
-    def end_step(self) -> None:
-        """Let go of what the loop's record holds of the batches that are over."""
+    def release_arguments(self) -> None:
+        """Make the adopted arguments plain again, as a checkpoint's first run had them."""
         for reference in self._adopted:
             if (tensor := reference()) is not None:
                 following.unmark(tensor)
         self._adopted = []
+
+    def end_step(self) -> None:
+        """Let go of what the loop's record holds of the batches that are over."""
+        self.release_arguments()
         TRACE.sweep(stepped=True)
 
     def _find_owners(self, node: Node, rows: int) -> Owners:
