@@ -11,6 +11,7 @@ from fsdp_dp import check
 from fsdp_dp.clipping.forward.call import Call, trace_to_model
 from fsdp_dp.clipping.hooks import ModelHooks
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.batches import as_source
 from fsdp_dp.following.tensor import plain
 from fsdp_dp.precision.dtypes import widen
 from fsdp_dp.trees import map_tensors, tensors_in
@@ -61,6 +62,8 @@ class PrivateCriterion:
         if examples == 0:
             return terms.sum()
         rows, divisors = terms.reshape(examples, -1), self._divisors(terms, examples, args, kwargs)
+        if type(divisors) is Tensor and type(rows) is not Tensor:
+            as_source(divisors, ~0)  # so that the checks replace them with the examples
         losses = rows.mean(1) if divisors is None else rows.sum(1) / divisors
         if call is None:
             return losses.mean() if self._loss_reduction == "mean" else losses.sum()

@@ -26,7 +26,8 @@ OVERWRITE = named("copy_ zero_ fill_ normal_ uniform_ random_")
 
 TO_NUMBER = named("item __float__ __int__")
 TO_ARRAY = named("tolist numpy __array__ __dlpack__")
-BACKWARDS = frozenset([Tensor.backward, torch.autograd.backward])
+BACKWARD = Tensor.backward
+BACKWARDS = frozenset([BACKWARD, torch.autograd.backward])
 GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 

@@ -18,7 +18,7 @@ from fsdp_dp.following.trace import TRACE, Backward, Kind, Node, Ref, Result
 from fsdp_dp.precision.dtypes import autocast_dtype
 from fsdp_dp.trees import map_tensors, tensors_in
 
-_WHOLE, _SAMPLED = 2**16, 8  # of a result that has more elements, so many features are kept
+_WHOLE, _SAMPLED = 2**15, 8  # of a result that has more elements, so many features are kept
 _LISTS = (tuple, list)
 
 
@@ -46,6 +46,7 @@ class Followed(Tensor):
             with torch_compat.subclasses_unheard():
                 return func(*args, **kwargs)
         recording = not _THREAD.paused and not torch_compat.in_a_backward()
+        func = ops.BACKWARD if func is Tensor.backward else func  # a patch of it has run already
         if func in ops.BACKWARDS or func is torch.autograd.grad:
             return _differentiate(func, args, kwargs, recording)
         alone = len(types) == 1 or all(kind is cls or kind is Tensor for kind in types)
@@ -234,7 +235,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         node.autocast = autocast_dtype(node.results[0].device)
     if func in ops.LIKELIHOODS and isinstance(args[1], Tensor):
         node.values = [args[1].detach()]
-    elif func is F.batch_norm and node.origins and kwargs["training"] and args[1] is not None:
+    elif node.origins and _writes_statistics(func, args, kwargs):
         _warn_of_running_statistics(node)
     TRACE.add(node)
     return result
@@ -277,9 +278,15 @@ def _note_side_effects(func: Any, args: Sequence[Any], node: Node) -> None:
         args[0].ref = args[1].ref
 
 
+def _writes_statistics(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if func is F.instance_norm:
+        return kwargs["use_input_stats"] and kwargs["running_mean"] is not None
+    return func is F.batch_norm and kwargs["training"] and args[1] is not None
+
+
 def _warn_of_running_statistics(node: Node) -> None:
     warnings.warn(
-        "A batch norm in training mode writes the private data's mean and variance into its "
+        "A norm layer in training mode writes the private data's mean and variance into its "
         "running statistics, with no noise, so ε does not cover that module. Put it in eval mode, "
         f"or give it public data.{quoted([node.line])}",
         stacklevel=2,

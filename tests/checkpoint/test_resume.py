@@ -181,11 +181,15 @@ def test_the_rest_of_an_epoch_is_paid_for_once(tmp_path):
     assert second.train(loops[0]).epsilon == rdp((1, 1.0, 2))
 
 
-def test_a_skipped_batch_is_no_free_one_after_the_resume(tmp_path):
-    first = Loop(size=48, poisson_sampling=False)
+@pytest.mark.parametrize(("followed", "epochs"), [(True, 1), (False, 2)])
+def test_a_skipped_batch_is_no_free_one_after_the_resume(tmp_path, followed, epochs):
+    """A run that knows which batches it took goes on after them. Another may repeat one."""
+    first = Loop(size=48, poisson_sampling=False, check_loop=followed)
     save(first.train(itertools.islice(first.loader, 1, 3)), tmp_path)
     second = load(Loop(size=48, poisson_sampling=False), tmp_path)
-    assert second.train(second.loader).epsilon == rdp((1, 1.0, 2))
+    rest = []
+    assert second.train(rest.append(x) or x for x in second.loader).epsilon == rdp((1, 1.0, epochs))
+    assert len(rest) == epochs
 
 
 def test_another_noise_multiplier_is_pointed_out(tmp_path):

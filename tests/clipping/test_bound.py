@@ -41,7 +41,8 @@ def near_equal_items(mode, strategy, gap, exponent, width, bound, seed, loud):
         warnings.simplefilter("always")
         model = nn.Linear(width, width, bias=False)
         updates = private_sums(model, x, y, bound, strategy, loss=difference, **options)
-    return [reference.norm(update) for update in updates], true_norm, bool(caught)
+    dropped = any("not finite" in str(warning.message) for warning in caught)
+    return [reference.norm(update) for update in updates], true_norm, dropped
 
 
 @pytest.mark.parametrize("strategy", ["single", "fsdp"])

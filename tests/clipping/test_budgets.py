@@ -82,7 +82,7 @@ def checked_backwards(case):
 
 
 def test_routes_are_followed_through_sharded_blocks(pool):
-    assert pool.run(2, checked_backwards, "experts_in_a_list") == [2, 2]
+    assert pool.run(2, checked_backwards, "experts_in_a_list") == [3, 3]  # steps 1, 2 and 4
 
 
 def leaks_on_request(m, x):

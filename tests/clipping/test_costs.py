@@ -21,7 +21,8 @@ def stepper(name, strategy, build=contenders.ours, **sizes):
     small = {"layers": 2, "examples": 2, "length": 32 if name in ("conv", "vit") else 8}
     workload = WORKLOADS[name].changed("micro", **small | sizes)
     step = build(contenders.Setting(workload, strategy, device()))
-    step(), step()
+    for _ in range(4):  # of which all but the third are checked
+        step()
     return step
 
 

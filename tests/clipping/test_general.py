@@ -36,7 +36,7 @@ def test_one_warning_names_the_parameters_and_the_cost():
         for examples in (6, 1, 3, 6):
             classify(model, x[:examples], y[:examples], criterion).backward()
             optimizer.step()
-    (warning,) = caught
+    (warning,) = (each for each in caught if "no amplification" not in str(each.message))
     assert "uses 0.v, 2.v, 2.w. " in str(warning.message)
     assert "once more for every example" in str(warning.message)
 

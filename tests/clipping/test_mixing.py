@@ -50,7 +50,7 @@ def test_no_budget_is_spent():
 
 
 def passes_in_later_steps(model, batches, loss=classify):
-    """Return how often each step after the second ran the model's forward, and its backward."""
+    """Return how often each planned step ran the model's forward, and its backward."""
     counts = []
 
     def count(_, __, output):
@@ -67,26 +67,26 @@ def passes_in_later_steps(model, batches, loss=classify):
         loss(model, x.to(device()), y.to(device()), criterion).backward()
         optimizer.step()
     assert min(counts[1]) > 1
-    return counts[2:]
+    return counts[2:3] + counts[4:]  # the fourth is checked again
 
 
 @pytest.mark.parametrize("experts", ["grouped_mm", "eager"])
 def test_routed_tokens_cost_no_further_pass(experts):
     model = models.mixtral(experts, experts=16)[0]
-    batches = [models.tokens(*shape) for shape in [(8, 8), (8, 8), (8, 8), (3, 5), (2, 11)]]
+    batches = [models.tokens(*shape) for shape in [*[(8, 8)] * 4, (3, 5), (2, 11)]]
     assert passes_in_later_steps(model, batches, padded) == [[1, 1]] * 3
 
 
 @pytest.mark.parametrize("case", ["experts_in_a_list", "a_token_of_each_example", "plain_rnn"])
 def test_other_batches_cost_no_further_pass(case):
     model = zoo.build(case)
-    batches = [(torch.randn(n, N, N), torch.randint(N, (n, N))) for n in (8, 8, 3, 9, 2)]
+    batches = [(torch.randn(n, N, N), torch.randint(N, (n, N))) for n in (8, 8, 3, 8, 9, 2)]
     assert passes_in_later_steps(model, batches) == [[1, 1]] * 3
 
 
 def test_other_lengths_cost_a_recurrent_layer_no_further_pass():
     model = Composed(lambda m, x: m.rnn(x)[0][:, -2], rnn=nn.GRU(N, N, batch_first=True))
-    batches = [(torch.randn(4, n, N), torch.arange(4)) for n in (5, 5, 3, 9, 4)]
+    batches = [(torch.randn(4, n, N), torch.arange(4)) for n in (5, 5, 3, 5, 9, 4)]
     assert passes_in_later_steps(model, batches) == [[1, 1]] * 3
 
 

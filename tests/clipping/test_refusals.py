@@ -170,6 +170,8 @@ def keeps_a_feature(m, x):
     return m.b(m.feature)
 
 
+IGNORED = torch.full((N, N), -200).triu(1)  # later labels of the earlier examples
+
 LOSSES = {
     "weight penalty": (lambda m, x, y, c: classify(m, x, y, c) + m.a.weight.norm(), r"^a\.weight"),
     "submodule called alone": (lambda m, x, y, c: classify(m.b, x, y, c), r"^b\.(weight|bias)"),
@@ -184,23 +186,25 @@ LOSSES = {
     "nested calls": (lambda m, x, y, c: classify(m, m(x), y, c), "another's output"),
     "in-batch negatives": (
         lambda m, x, y, c: c((z := m(x)[:, 0]) @ z.T, y[:, 0]),
-        "depends on another's output",
+        "the loss mixes examples",
     ),
     "in-batch negatives in a plain loss": (
         lambda m, x, y, c: F.cross_entropy(m(x)[:, 0] @ m(-x)[:, 0].T, y[:, 0]),
-        "multiplies the model's outputs with each other",
+        "the loss mixes examples",
     ),
     "distances in a plain loss": (
         lambda m, x, y, c: torch.cdist(m(x)[:, 0], m(-x)[:, 0]).mean(),
-        "multiplies the model's outputs with each other",
+        "the loss mixes examples",
     ),
     "in-batch negatives in a second term": (
         lambda m, x, y, c: c(z := m(x)[:, 0], y[:, 0]) + c(z @ z.T, y[:, 0]),
-        "depends on another's output",
+        "the loss mixes examples",
     ),
     "time-major flattening": (
-        lambda m, x, y, c: c(m(x).transpose(0, 1).flatten(0, 1), y.T.flatten()),
-        "depends on another's output",
+        lambda m, x, y, c: c(
+            m(x).transpose(0, 1).flatten(0, 1), (y + IGNORED.to(y)).clamp(min=-100).T.flatten()
+        ),
+        "the loss mixes examples",
     ),
     "two rows per example": (
         lambda m, x, y, c: c(m(x)[:, 0].reshape(2, -1), y[:2, 0]),
@@ -222,8 +226,8 @@ def test_a_mixing_loss_that_is_switched_on_late():
         criterion(model(x), y[:, 0]).backward()
         optimizer.step()
     z = model(x)
-    with pytest.raises(UnsupportedModelError, match="depends on another's output"):
-        criterion(z @ z.T, y[:, 0])
+    with pytest.raises(UnsupportedModelError, match="the loss mixes examples"):
+        criterion(z @ z.T, y[:, 0]).backward()
 
 
 def test_a_load_balancing_loss():
@@ -260,8 +264,9 @@ def test_two_calls_that_each_take_half_of_the_batch():
     )
     x, y = next(iter(loader))
     loss = classify(model, x[:4], y[:4], criterion) + classify(model, x[4:], y[4:], criterion)
-    loss.backward()
-    with pytest.raises(UnsupportedModelError, match="each hold a part of the batch"):
+    with pytest.raises(UnsupportedModelError, match="rows belong to different examples"):
+        loss.backward()
+    with pytest.raises(UnsupportedModelError, match="rows belong to different examples"):
         optimizer.step()
 
 

@@ -23,7 +23,7 @@ CASES = {
 
 
 def micro_batches(wrapping, checkpointed=False, bf16=False, plain=False, own=False, **options):
-    """Return, for each micro-batch after the checked steps, the engine's waits by phase."""
+    """Return, for each micro-batch of the planned steps, the engine's waits by phase."""
     model, x, y = models.llama()
     y = y.clamp(min=0)
     if checkpointed:
@@ -46,7 +46,7 @@ def micro_batches(wrapping, checkpointed=False, bf16=False, plain=False, own=Fal
             else:
                 classify(model, x, y, nn.CrossEntropyLoss() if plain else criterion).backward()
             optimizer.step()
-        if steps > 2:
+        if steps not in (0, 1, 3):
             found.append([wait for wait in seen if "transformers/" not in wait.through])
         steps += not optimizer.accumulating
     return [[(wait.kind, wait.in_backward) for wait in seen] for seen in found]

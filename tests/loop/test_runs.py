@@ -226,6 +226,8 @@ def test_running_statistics_of_another_module_are_reported():
         nn.BatchNorm1d(WIDTH).eval()(x)
     with pytest.warns(UserWarning, match="writes the private data's mean"):
         nn.BatchNorm1d(WIDTH)(x)
+    with pytest.warns(UserWarning, match="writes the private data's mean"):
+        nn.InstanceNorm1d(2, track_running_stats=True)(x.view(-1, 2, 3))
 
 
 OUTSIDE = {

@@ -9,7 +9,7 @@ from fsdp_dp import UnsupportedModelError
 from tests.support import reference, steps
 from tests.support.steps import RANDOM, SOUND, UNSOUND, Run, table
 
-pytestmark = pytest.mark.filterwarnings("ignore:A batch norm in training mode")
+pytestmark = pytest.mark.filterwarnings("ignore:A norm layer in training mode")
 
 
 def expected_sum(loss, data):

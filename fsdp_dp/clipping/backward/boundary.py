@@ -26,6 +26,7 @@ from fsdp_dp.clipping.backward.requests import Requests
 from fsdp_dp.clipping.backward.scale import GradientScale
 from fsdp_dp.clipping.backward.seed import GradientSeed
 from fsdp_dp.clipping.forward.call import Call, OutputGradients, second_backward
+from fsdp_dp.clipping.forward.compiled import refuse_compiled_call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import HALF, widen
@@ -225,6 +226,8 @@ class _Boundary(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            refuse_compiled_call()
         if all(gradient is None for gradient in gradients):
             return (None,) * len(ctx.needs_input_grad)
         return None, None, None, None, *ctx.note.boundary._pass_on(ctx, ctx.note, gradients)

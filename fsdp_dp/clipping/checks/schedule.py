@@ -10,7 +10,7 @@ _FIRST_REPEAT = 4
 class CheckSchedule:
     """Keeps each check, known by a key, to the first two steps in which it can run.
 
-    A check that asks `wanted` also runs once after 4, 8, 16 steps and so on.
+    A check that asks `wanted` also runs once in the 4th, 8th, 16th step and so on.
     """
 
     def __init__(self) -> None:
@@ -29,11 +29,12 @@ class CheckSchedule:
 
     def wanted(self, check: Hashable) -> bool:
         """Tell whether the check is `due`, or has not run since the latest power of two."""
-        power = 2 ** (self.step.bit_length() - 1) if self.step >= _FIRST_REPEAT else -1
-        return self.due(check) or self._latest.get(check, -1) < power
+        number = self.step + 1
+        power = 2 ** (number.bit_length() - 1) if number >= _FIRST_REPEAT else 0
+        return self.due(check) or self._latest.get(check, 0) < power
 
     def done(self, check: Hashable) -> None:
-        self._latest[check] = self.step
+        self._latest[check] = self.step + 1
         if self.due(check):
             self._steps_checked[check].add(self.step)
 

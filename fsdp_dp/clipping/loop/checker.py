@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
-from fsdp_dp.clipping.loop import faults, loss, widths
+from fsdp_dp.clipping.loop import divisors, faults, loss, widths
 from fsdp_dp.clipping.loop.loss import Loss
 from fsdp_dp.clipping.loop.owners import OwnerFinder, Owners
 from fsdp_dp.clipping.loop.reduction import ReductionCheck, Sizes
@@ -123,12 +123,11 @@ class LoopChecker:
         key, sizes = self._key(found), _sizes(found)
         if rows and not record.fault:
             due = self._schedule.wanted(key) or self._reduction.awaits(key, sizes)
+            due = due or (owners.examples is None and divisors.look_unequal(found))
             if due and rows > 1 and (owners.layout is None or rows > owners.layout.rows):
                 width_check = widths.WidthCheck.prepare(found)
                 check = functools.partial(self._check_loss, record, found, key, sizes, width_check)
                 backward.afterwards.append(check)
-            elif owners.examples is None:
-                record.fault = loss.unfollowed_divisor(found, may_wait=False)
         if record.training and not record.serves_inputs:  # so it is for nothing but the step
             backward.afterwards.append(lambda: refuse(record.fault) if record.fault else None)
         return Examination(record, owners, width_check)
@@ -207,7 +206,7 @@ class LoopChecker:
         drawn = ledger.epochs.sample_rate is not None and bool(ledger.matcher.waiting)
         record.fault = (
             fault
-            or loss.unfollowed_divisor(found, may_wait=True)
+            or divisors.check(found)
             or self._reduction.run(key, sizes, found, replay, drawn)
             or record.fault
             or (width_check.run_loss() if width_check else None)

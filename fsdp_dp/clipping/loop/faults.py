@@ -8,10 +8,10 @@ INPUT_MIXES = (
 )
 LOSS_MIXES = (
     "the loss mixes examples: replacing one record changed the gradients of others, so it would "
-    "move the sum by many times max_grad_norm. Look for a divisor that counts the whole batch's "
-    "labels or class weights, a function of the batch's loss such as its root, in-batch negatives, "
-    "top-k, and targets that are mixed or come from batch norm. Compute one loss for each example "
-    "from that example alone, as in (losses * mask).sum(1) / mask.sum(1), and take their mean "
+    "move the sum by many times max_grad_norm. Look for a division by the whole batch's labels "
+    "that count or class weights, a function of the batch's loss such as its root, in-batch "
+    "negatives, top-k, and targets that are mixed or come from batch norm. Compute one loss for "
+    "each example from it alone, as in (losses * mask).sum(1) / mask.sum(1), and take their mean "
     "last. The private criterion, fsdp_dp.language_model_loss and fsdp_dp.classification_loss do."
 )
 OTHER_RECORDS = (

@@ -11,10 +11,8 @@ from fsdp_dp.clipping.forward.call import trace_to_model
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.owners import Owners, sorts_before
 from fsdp_dp.clipping.loop.replacing import Replacing
-from fsdp_dp.following import operations as ops
-from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.replay import Values
-from fsdp_dp.following.trace import MANY, Node, Origin, Ref, upstream
+from fsdp_dp.following.trace import MANY, Node, Origin, Ref
 from fsdp_dp.precision.dtypes import wide
 from fsdp_dp.privacy.sampling.passes import NOBODY
 from fsdp_dp.trees import tensors_in
@@ -123,29 +121,6 @@ def has_unfollowed_terms(replay: LossReplay) -> bool:
     """Tell whether a constant of the loss is in truth made of the model's outputs."""
     inner = [node.arguments for node in replay.nodes if node not in replay.stops]
     return any(trace_to_model(t) for t in tensors_in(inner) if t.requires_grad)
-
-
-def unfollowed_divisor(loss: Loss, may_wait: bool) -> str | None:
-    """Return a fault if a cross entropy divides by a total to which the rows add unequally.
-
-    That is for targets that do not come from the loader, which no replay can replace.
-    """
-    for node in upstream([loss.value.node], loss.calls):
-        if node.func not in ops.LIKELIHOODS or not node.values:
-            continue
-        (target,), (args, options) = node.values, node.arguments
-        followed = isinstance(args[1], Ref) and args[1].node.origins
-        if followed or options["reduction"] != "mean" or target.is_floating_point():
-            continue
-        if not (target.is_cpu or may_wait) or target.numel() % loss.rows or not target.numel():
-            continue
-        shares = counts = target != options["ignore_index"]
-        if isinstance(weight := options["weight"], Tensor):
-            shares = weight[target * counts] * counts
-        sums = shares.reshape(loss.rows, -1).sum(1), shares.reshape(-1, loss.rows).sum(0)
-        if not any(torch.allclose(each, each[0]) for each in sums):
-            return faults.LOSS_MIXES + quoted([node.line])
-    return None
 
 
 def _sketch(gradient: Tensor) -> Tensor:
