@@ -54,7 +54,7 @@ def check(stock, y, call, private_call=None, divisor=N, **options):
         wrap(model, "single"), criterion=stock, max_grad_norm=bound, **options
     )
     loss = (private_call or call)(criterion, model(x.to(device())), y.to(device()))
-    assert type(loss) is torch.Tensor
+    assert isinstance(loss, torch.Tensor)
     loss.backward()
     optimizer.step()
     actual = {name: divisor * p.grad.cpu() for name, p in model.named_parameters()}

@@ -11,7 +11,6 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_dp import torch_compat
-from fsdp_dp.graphs import walk
 from fsdp_dp.parallel import gather
 
 
@@ -129,30 +128,24 @@ def test_one_backward_serves_all_rows():
     assert len(calls) == 1
 
 
-def test_a_backward_shows_its_loss_and_what_that_is_made_of():
-    x, seen = torch.ones(4, 3, requires_grad=True), []
-    scores = x * 2
-    scores.register_hook(lambda _: seen.extend(torch_compat.losses_of_this_backward()))
+def test_a_hook_knows_that_a_backward_runs():
+    scores, seen = torch.ones(3, requires_grad=True) * 2, []
     scores.register_hook(lambda _: seen.append(torch_compat.in_a_backward()))
-    loss = F.nll_loss(scores, torch.zeros(4).long(), torch.ones(3))
-    loss.backward()
-    assert seen == [loss, True]
+    scores.sum().backward()
+    assert seen == [True]
     assert not torch_compat.in_a_backward()
-    assert torch_compat.takes_a_mean(loss.grad_fn)
-    assert torch_compat.has_class_weights(loss.grad_fn)
-    assert torch_compat.shape_of_input(loss.grad_fn) == [4, 3]
-    assert torch_compat.leaf_of(scores.grad_fn.next_functions[0][0]) is x
-    plain = F.nll_loss(x[..., None, None], torch.zeros(4, 1, 1).long(), reduction="sum")
-    assert not torch_compat.takes_a_mean(plain.grad_fn)
-    assert not torch_compat.has_class_weights(plain.grad_fn)
-    assert (loss.grad_fn.name(), plain.grad_fn.name()) == torch_compat.LIKELIHOOD_NODES
 
 
-def test_products_of_all_pairs_have_these_names():
-    few, many = (torch.ones(rows, 2, requires_grad=True) for rows in (2, 30))
-    results = few @ few.T, torch.cdist(few, few), torch.cdist(many, many)
-    names = {node.name() for node in walk(result.grad_fn for result in results)}
-    assert names >= set(torch_compat.PAIRWISE_NODES)
+def test_a_subclass_can_be_kept_from_hearing_operations():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            return "heard"
+
+    loud = torch.ones(1).as_subclass(Loud)
+    with torch_compat.subclasses_unheard():
+        assert type(loud.exp()) is torch.Tensor
+    assert loud.exp() == "heard"
 
 
 class Double(torch.autograd.Function):

@@ -266,7 +266,7 @@ def test_two_calls_that_each_take_half_of_the_batch():
     loss = classify(model, x[:4], y[:4], criterion) + classify(model, x[4:], y[4:], criterion)
     with pytest.raises(UnsupportedModelError, match="rows belong to different examples"):
         loss.backward()
-    with pytest.raises(UnsupportedModelError, match="rows belong to different examples"):
+    with pytest.raises(RuntimeError, match="no new gradients"):
         optimizer.step()
 
 

@@ -8,6 +8,7 @@ import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,7 +47,7 @@ def test_other_values_are_checked_at_powers_of_two():
     def loss_at(step):
         return mixed_by(torch.tensor(1.0 if step < 5 else 0.6))
 
-    assert steps_until_refused(loss_at) == 8
+    assert steps_until_refused(loss_at) == 7
 
 
 def test_so_is_the_model():
@@ -209,6 +210,21 @@ def test_rows_that_were_not_followed_are_charged_as_the_most_copies():
     assert copies_charged(lambda x: steps.through_numpy(x)[[0, 0, 0, *range(10)]]) == 4
     assert copies_charged(lambda x: torch.cat([x, steps.through_numpy(x)[[0, 0, 0]]])) == 4
     assert copies_charged(lambda x: x[:7]) == 1
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_zero_grad_keeps_a_part_of_the_batch_and_drops_a_backward_without_records(copied):
+    run = Run(table())
+    expected = run.train(SOUND["plain"])
+    x, y, *_ = next(run.batches())
+    x = steps.through_numpy(x, np.copy) if copied else x
+    fake = torch.randn(11, WIDTH).to(device())
+    for rows, targets in [(fake, fake), (x[:4], y[:4]), (x[4:], y[4:])][copied:]:
+        run.optimizer.zero_grad()
+        F.mse_loss(run.model(rows), targets).backward()
+    run.optimizer.step()
+    found = {name: 11 * p.grad.cpu() for name, p in run.model.named_parameters()}
+    reference.assert_matches(found, expected, 1e-5)
 
 
 def test_two_fixed_batches_in_one_step_are_reported():

@@ -61,6 +61,9 @@ class OutputGradients:
         self.all_reached &= bool(gradients) and len(gradients) == len(edges)
         return gradients
 
+    def sketches(self, values: Values) -> list[Tensor]:
+        return list(map(_sketch, self.take(values)))
+
 
 class LossReplay(Replacing):
     """Replaces the examples of `origins`, and with `owners` the outputs' rows."""
@@ -78,9 +81,7 @@ class LossReplay(Replacing):
         """Return the rounds in which the gradient of each row moved."""
         rows = self._loss.rows
         codes = torch.zeros(rows, dtype=torch.long, device="cpu")
-        for own in self.find_codes(
-            lambda v: list(map(_sketch, self.gradients.take(v))), rows, True
-        ):
+        for own in self.find_codes(self.gradients.sketches, rows, differentiable=True):
             codes |= own
         return codes
 

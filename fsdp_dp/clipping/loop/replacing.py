@@ -4,7 +4,6 @@ Each example is replaced in a set of rounds of its own, its code, and no code co
 the rounds in which a value moves spell out whose it is, and one that two examples move fits none.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,8 +69,8 @@ class Replacing(Replay):
 
         One whose length is no multiple of `rows` counts as a single row.
         """
-        self._replaced, self._look = None, functools.partial(self._take, look, differentiable)
-        self._base = self._look()
+        self._replaced, self._look, self._differentiable = None, look, differentiable
+        self._base = self._take()
         self.real_probes, self._base_lost, self._base_shapes = self.probes, self.lost, self._shapes
         self._rows = [rows if t.dim() and len(t) % rows == 0 else 1 for t in self._base]
         self._noise = [0.0] * len(self._base)
@@ -179,13 +178,13 @@ class Replacing(Replay):
             steps = (max(size // count, 1) for size, count in zip(result.shape, most, strict=False))
             self.probes[node] = result[tuple(slice(None, None, step) for step in steps)].clone()
 
-    def _take(self, look: Look, differentiable: bool) -> list[Tensor]:
+    def _take(self) -> list[Tensor]:
         self.probes, self._shapes = {}, []
-        return look(self.run(differentiable))
+        return self._look(self.run(self._differentiable))
 
     def _changes(self) -> list[Tensor] | None:
         """Run again, and return each row's relative change, if the results can be compared."""
-        found = self._look()
+        found = self._take()
         if self.lost != self._base_lost or [t.shape for t in found] != [
             t.shape for t in self._base
         ]:

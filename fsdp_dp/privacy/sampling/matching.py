@@ -133,15 +133,20 @@ class Matcher:
     def drop_passes_before(self, coming: Pass | None) -> bool:
         """Tell whether the passes since the last `settle` were not meant for the update.
 
-        The caller must then discard its sum. They were not if `zero_grad` came after them, or they
-        ran in eval mode and the `coming` one does not. With none coming, the step itself is next.
+        The caller must then discard its sum. They were not if `zero_grad` came after them and the
+        `coming` one is no further part of their batch, or if they ran in eval mode and it does not.
+        With none coming, the step itself is next.
         """
         if coming is None:
             void = all(
                 p.zeroed and not p.uses_new_records and p.serves_inputs for p in self._passes
             )
         else:
-            void = all(p.zeroed or (coming.training and not p.training) for p in self._passes)
+            void = all(
+                (p.zeroed and not self._are_parts(p, coming))
+                or (coming.training and not p.training)
+                for p in self._passes
+            )
         if not void or not self._passes or self.open:
             return False
         self._passes = []
@@ -201,6 +206,12 @@ class Matcher:
             usual = self._depths.most_common(1)[0][0] if self._depths else 0
             while len(self.waiting) > usual and self.waiting[0].parts == 1:
                 self.waiting.popleft()
+
+    def _are_parts(self, first: Pass, second: Pass) -> bool:
+        """Tell whether two passes may be over parts of one batch, which the loop has cut."""
+        if first.serves_inputs or first.origins != second.origins or first.overlaps(second):
+            return False
+        return not self.waiting or second.size < self.waiting[0].size
 
     def _begin_step(self) -> None:
         self.open: list[MicroBatch] = []  # summed since the last step
