@@ -146,6 +146,14 @@ def test_stopping_at_the_number_of_draws_is_reported(ahead):
         del batches
 
 
+def test_a_loop_over_whole_draws_may_stop_at_any():
+    run = Run(max_physical_batch_size=20)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        draws = list(itertools.islice(run.loader.by_draw(), 2))
+    assert sum(map(len, draws)) == len(run.loader)
+    assert not caught
+
+
 @pytest.mark.parametrize(("size", "taken"), [(100, 4), (8, 3), (8, 1000)])
 def test_other_loops_are_not_reported(size, taken):
     run = Run(max_physical_batch_size=size)

@@ -97,7 +97,7 @@ class PrivateLoader(DataLoader[Any]):
     def by_draw(self) -> Iterator[list[tuple[Any, int]]]:
         """Yield all of a draw's micro-batches at once, each with its number of examples."""
         draw = []
-        for batch in self:
+        for batch in self.epoch(length=0):  # this loop counts draws, so it cannot stop short
             latest = self._ledger.matcher.waiting[-1]
             draw.append((batch, latest.size))
             if latest.part + 1 == latest.parts:
