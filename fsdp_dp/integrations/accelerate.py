@@ -45,6 +45,7 @@ def prepare_private(
         shard: Use FSDP2 and not DDP. By default that is so if the accelerator has an FSDP plugin.
         precision: A precision setting, in place of the accelerator's `mixed_precision`.
         arguments: For `make_private`, or with `target_epsilon` for `make_private_with_epsilon`.
+            `check_loop=False` is one of them.
     """
     if (kind := accelerator.distributed_type.name) in _OTHER_STRATEGIES:
         raise ValueError(f"fsdp_dp cannot train under {kind}; configure Accelerate for DDP or FSDP")

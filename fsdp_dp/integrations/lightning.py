@@ -41,7 +41,8 @@ class DPStrategy(DDPStrategy):
     """Trains a LightningModule privately, on one device or many.
 
     A step's expected batch is the loader's, times the devices and `accumulate_grad_batches`.
-    `training_step` returns the mean of one loss per example. Checkpoints hold the account.
+    `training_step` returns the mean of one loss per example, or the model's own loss. Checkpoints
+    hold the account.
 
     Args:
         engine: It keeps the account. The default has `secure_mode=True`, and a `target_epsilon` as
@@ -50,7 +51,7 @@ class DPStrategy(DDPStrategy):
         precision: A precision setting, in place of the Trainer's.
         ddp_options: For Lightning's `DDPStrategy`, such as `timeout`.
         arguments: For `make_private`, or with `target_epsilon` for `make_private_with_epsilon`,
-            which is given the Trainer's number of steps.
+            which is given the Trainer's number of steps. `check_loop=False` is one of them.
     """
 
     precision_plugin: Precision

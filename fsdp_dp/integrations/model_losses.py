@@ -11,6 +11,7 @@ from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.losses import classification_loss, language_model_loss
 from fsdp_dp.precision.dtypes import HALF, widen
 
+_SPAN = {"start_positions", "end_positions"}
 _OWN_LOSS = "give DPTrainer a compute_loss_func(outputs, labels) that returns one loss per example"
 
 
@@ -32,6 +33,10 @@ def needs_labels(model: Any) -> bool:
     return is_encoder_decoder(model) or not hasattr(base_of(model), "can_generate")
 
 
+def are_known(labels: Mapping[str, Tensor]) -> bool:
+    return len(labels) == 1 or labels.keys() == _SPAN
+
+
 def example_losses(
     model: Any,
     outputs: Any,
@@ -39,7 +44,8 @@ def example_losses(
     smoothing: float,
     attention_mask: Tensor | None = None,
 ) -> Tensor:
-    if labels.keys() == {"start_positions", "end_positions"}:
+    """Return one loss per example, or for a task that is not known here, the model's own loss."""
+    if labels.keys() == _SPAN:
         if attention_mask is not None:  # a learnt prompt comes first, and image patches last
             more = outputs["start_logits"].shape[1] - attention_mask.shape[1]
             sides = (more, 0) if learns_a_prompt(model) else (0, more)
@@ -50,8 +56,11 @@ def example_losses(
         )
         return torch.stack(list(ends)).mean(0)
     if len(labels) != 1 or not isinstance(outputs, Mapping) or "logits" not in outputs:
+        if isinstance(outputs, Mapping) and outputs.get("loss") is not None and not smoothing:
+            return outputs["loss"]
         raise UnsupportedModelError(
-            f"DPTrainer needs logits and one kind of labels, and has {sorted(labels)}; {_OWN_LOSS}"
+            "DPTrainer needs logits and one kind of labels, or else a loss among the model's "
+            f"named outputs and no label smoothing, and has {sorted(labels)}; {_OWN_LOSS}"
         )
     (target,), logits, base = labels.values(), widen(outputs["logits"]), base_of(model)
     if logits.dim() == 2 and (target.is_floating_point() or logits.shape[1] == 1):
@@ -76,8 +85,8 @@ def require_the_models_loss(model: Any, outputs: Any, labels: Mapping[str, Tenso
     rounding = 0.02 if own.dtype in HALF else 1e-5
     if not torch.isclose(ours, own.to(ours), rounding, rounding):
         raise UnsupportedModelError(
-            f"{type(base_of(model)).__name__} computes a loss that DPTrainer does not know how to "
-            f"split by example; {_OWN_LOSS}"
+            f"{type(base_of(model)).__name__} computes another loss than is usual for its labels; "
+            f"override compute_loss to return model(**inputs)['loss'], or {_OWN_LOSS}"
         )
 
 

@@ -1,6 +1,8 @@
-"""Finds out whether an example's loss depends on the other records in its batch.
+"""Finds dependence on padding that the loop's checks can miss.
 
-If it does, one record changes the gradients of all the others, by many times the bound.
+Those replay recorded operations at two widths, which rounding also tells apart. The Trainer's loss
+can be called again, with its Python, and its inputs have names. So this also reads the attention
+mask, and puts other values in the padding at the same width.
 """
 
 import copy
@@ -12,7 +14,9 @@ from torch import Tensor, nn
 
 from fsdp_dp.clipping.checks import padding
 from fsdp_dp.clipping.checks.mixing import rounding_allowed
+from fsdp_dp.clipping.loop import faults
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.lines import quoted
 from fsdp_dp.trees import map_tensors, tensors_in
 
 _RECORDS = 32  # that are looked at, spread over the data
@@ -43,26 +47,32 @@ class PaddingCheck:
                 "tokenizer's padding_side to 'right', or pad every record to one fixed length"
             )
 
-    def refuse_if_seen(self, model: nn.Module, losses: Callable[[Any], Tensor], half: bool) -> None:
-        """Raise if the model or the loss treats the short record otherwise when it is alone.
+    def refuse_if_seen(
+        self, model: nn.Module, losses: Callable[[Any], Tensor], half: bool, source: Any = None
+    ) -> None:
+        """Raise if the model or the loss treats the short record otherwise when it is not padded.
 
-        `losses` calls the model, with the same random numbers each time.
+        `losses` calls the model, with the same random numbers each time. `source` is the user's
+        function behind it. Each batch holds the record twice, so mixing is left to the engine.
         """
         if not isinstance(self._pair, Mapping) or not all(map(_has_rows, self._pair.values())):
             return  # the batch cannot be cut by its rows
         bare = {name: _twice(t, self._alone.get(name, t.shape)) for name, t in self._pair.items()}
+        padded = {name: _twice(t, t.shape) for name, t in self._pair.items()}
+        if _shapes(bare) == _shapes(padded):
+            return
         long = {name: tensor[1] for name, tensor in self._pair.items()}
-        refilled = padding.refill(self._pair, self._alone, long)
-        loss, outputs = _run(model, losses, self._pair, [])
+        refilled = padding.refill(padded, self._alone, long)
+        loss, outputs = _run(model, losses, padded, [])
         other_padding = _run(model, losses, refilled, [])[1]
         # The loss gets the first run's outputs again, so that their rounding plays no part.
         loss_alone, alone = _run(model, losses, bare, outputs)
-        same_kernels = rounding_allowed(half)[0]
-        if not torch.allclose(loss, loss_alone, 10 * same_kernels, 1e-6, equal_nan=True):
-            raise UnsupportedModelError(
-                f"a record's loss depends on the others in its batch, {_TIED}; leave the padding "
-                "out of the loss, and divide each loss only by the count of its own labels"
-            )
+        tolerance = 10 * rounding_allowed(half)[0]
+        same = torch.allclose(loss.flatten()[:1], loss_alone.flatten()[:1], tolerance, 1e-6, True)
+        if loss.dim() and not same:  # a scalar may be the model's own, with its rounding
+            code = getattr(source, "__code__", None)
+            line = quoted([code and (code, code.co_firstlineno)])
+            raise UnsupportedModelError(faults.LOSS_SEES_PADDING + line)
         calls = filter(all, zip(alone, outputs, other_padding, strict=False))
         if any(padding.compare(a[0], b[0], c[0], half).sees_padding for a, b, c in calls):
             raise UnsupportedModelError(
@@ -74,9 +84,9 @@ class PaddingCheck:
 def _run(
     model: nn.Module, losses: Callable[[Any], Tensor], batch: Any, instead: list[list[Tensor]]
 ) -> tuple[Tensor, list[list[Tensor]]]:
-    """Return the first row's loss, and the outputs with a row per record, call by call.
+    """Return the losses, and the outputs with a row per record, call by call.
 
-    The loss is taken of the first rows of the outputs in `instead`, if there are any.
+    The losses are taken of the first rows of the outputs in `instead`, if there are any.
     """
     calls: list[list[Tensor]] = []
 
@@ -88,7 +98,7 @@ def _run(
         return map_tensors(lambda tensor: others.get(id(tensor), tensor), output)
 
     with model.register_forward_hook(exchange):
-        return losses(dict(batch)).flatten()[:1].float(), calls
+        return losses(dict(batch)).float(), calls
 
 
 def _has_rows(value: Any) -> bool:

@@ -32,6 +32,7 @@ class PrivacyArguments:
     clipping: str = _option("flat", "flat, per_layer, automatic or adaptive.")
     accountant: str = _option("prv", "prv, rdp or gdp.")
     noise_seed: int | None = _option(None, "For experiments: derive the key from this number.")
+    check_loop: bool = _option(True, "With False, trust the collator and the loss, and say so.")
 
     def __post_init__(self) -> None:
         if (self.target_epsilon is None) == (self.noise_multiplier is None):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.tensor import plain
 from fsdp_dp.integrations import common, model_losses
 from fsdp_dp.integrations.padding import PaddingCheck
 from fsdp_dp.integrations.trainer_arguments import PrivacyArguments, check_training_arguments
@@ -24,6 +25,7 @@ from fsdp_dp.precision.dtypes import HALF
 from fsdp_dp.precision.models import half_dtype, setting_of
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.random_state import RandomState
+from fsdp_dp.trees import tensors_in
 
 with common.needs_extra("hf"):
     import accelerate  # noqa: F401  (the Trainer asks for it only later)
@@ -51,8 +53,9 @@ class DPTrainer(SavingTrainer):
 
     Batches are Poisson draws of the usual total batch size, and no device gets more than
     `per_device_train_batch_size` examples at once. `fsdp=True` shards the model with
-    `FSDP2Wrapper`. `compute_loss` and `compute_loss_func` return one loss per example. With an
-    `engine`, its accountant, key and limit hold, and its ε includes its earlier runs.
+    `FSDP2Wrapper`. `compute_loss` and `compute_loss_func` return one loss per example, their mean,
+    or the model's own loss. With an `engine`, its accountant, key and limit hold, and its ε
+    includes its earlier runs.
     """
 
     is_fsdp_enabled: bool
@@ -139,9 +142,10 @@ class DPTrainer(SavingTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, **_: Any
     ) -> Any:
-        """Return one loss per example."""
+        """Return one loss per example, or for a task that is not known, the model's own loss."""
         labels = self._labels(inputs)
-        if not model_losses.needs_labels(model):
+        takes_loss_itself = self.compute_loss_func is not None or model_losses.are_known(labels)
+        if takes_loss_itself and not model_losses.needs_labels(model):
             inputs = {key: value for key, value in inputs.items() if key not in labels}
         outputs = model(**inputs)
         if self.compute_loss_func is not None:
@@ -165,14 +169,11 @@ class DPTrainer(SavingTrainer):
             if self._padding is not None:
                 self._padding.refuse_on_the_left(inputs)
             losses = self.compute_loss(model, self._prepare_inputs(inputs))
-            if losses.shape != (size,):
-                raise UnsupportedModelError(
-                    f"the loss has shape {tuple(losses.shape)} for {size} examples; return one "
-                    "loss per example, and use a collator that keeps one row for each"
-                )
-            loss = self._criterion(losses)
+            _require_whole_examples(losses, inputs, size)
+            loss = self._mean(losses) if losses.dim() else losses
             loss.backward()
-            total += size * loss.detach()
+            if size:  # the mean of none may be NaN
+                total += size * plain(loss).detach()
         return total / max(sum(size for _, size in draw), 1)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -190,20 +191,24 @@ class DPTrainer(SavingTrainer):
         if privacy.target_epsilon is not None:
             noise = {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.target_delta}
             noise["steps"] = max_steps
-        self._check_the_loss(loader)
+        is_scalar = self._try_the_loss(loader)
+        # The criterion keeps a mean out of half precision. For a scalar, the engine widens instead.
+        criterion = None if is_scalar else lambda losses: losses
         if self._created_lr_scheduler:
             self.lr_scheduler = None
-        _, self.optimizer, self._criterion, private = common.make_private(
+        _, self.optimizer, *mean, private = common.make_private(
             self.privacy_engine,
             module=self.model,
             optimizer=self.create_optimizer(),
-            criterion=lambda losses: losses,
+            criterion=criterion,
             data_loader=loader,
             max_grad_norm=privacy.per_example_max_grad_norm,
             clipping=privacy.clipping,
             max_physical_batch_size=self.args.per_device_train_batch_size,
+            check_loop=privacy.check_loop,
             **noise,
         )
+        self._mean = mean[0] if mean else torch.mean
         self.create_scheduler(num_training_steps=max_steps)
         if checkpoint is not None:
             self._resume(checkpoint, max_steps)
@@ -215,7 +220,8 @@ class DPTrainer(SavingTrainer):
     def _move_model_to_device(self, *_: Any) -> None:
         pass  # wrapping does, a shard at a time
 
-    def _check_the_loss(self, loader: DataLoader[Any]) -> None:
+    def _try_the_loss(self, loader: DataLoader[Any]) -> bool:
+        """Refuse what shows before training. Tell whether examples meet in a scalar loss."""
         model, collate, random = self.model, loader.collate_fn, RandomState(self.args.device)
 
         def losses(batch: Any) -> Tensor:
@@ -227,13 +233,17 @@ class DPTrainer(SavingTrainer):
             parameter.dtype in HALF for parameter in model.parameters()
         )
         with self._evaluating():
+            inputs = self._prepare_inputs(collate([copy.copy(loader.dataset[0])]))
             if not self.compute_loss_func and type(self).compute_loss is DPTrainer.compute_loss:
-                inputs = self._prepare_inputs(collate([copy.copy(loader.dataset[0])]))
                 model_losses.require_the_models_loss(model, model(**inputs), self._labels(inputs))
             self._padding = None
-            if self.args.per_device_train_batch_size > 1:  # or no two records meet
+            if self.args.per_device_train_batch_size == 1:  # no two records meet
+                return False
+            if self.privacy.check_loop:
                 self._padding = PaddingCheck(loader.dataset, collate)
-                self._padding.refuse_if_seen(model, losses, half)
+                source = self.compute_loss_func or self.compute_loss
+                self._padding.refuse_if_seen(model, losses, half, source)
+            return losses(inputs).dim() == 0
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -278,6 +288,17 @@ class _Draws:
 
     def __iter__(self) -> Iterator[list[tuple[Any, int]]]:
         return self._loader.by_draw()
+
+
+def _require_whole_examples(losses: Tensor, inputs: Any, size: int) -> None:
+    """Raise unless each example has equally many losses, or for a scalar, rows of some input."""
+    counted = [losses] if losses.dim() else [t for t in tensors_in(inputs) if t.dim()]
+    if losses.dim() > 1 or (size and counted and all(len(t) % size for t in counted)):
+        raise UnsupportedModelError(
+            f"the {'loss' if losses.dim() else 'batch'} has shape {tuple(counted[0].shape)} for "
+            f"{size} examples; return one loss per example, and use a collator that gives each "
+            "its own rows"
+        )
 
 
 def _as_tuple(outputs: Any) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
@@ -23,7 +24,9 @@ def lora():
     return get_peft_model(f.build(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
 
 
-def trainer_for(folder, strategy, precision=None, build=f.build, privacy=None, own=None, **options):
+def trainer_for(
+    folder, strategy, precision=None, build=f.build, privacy=None, own=None, methods=None, **options
+):
     from fsdp_dp.integrations.transformers import DPTrainer, PrivacyArguments
 
     defaults = {
@@ -49,7 +52,7 @@ def trainer_for(folder, strategy, precision=None, build=f.build, privacy=None, o
         "eval_dataset": f.records()[:5],
         "optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": f.RATE, "momentum": 0.9}),
     }
-    return DPTrainer(
+    return type("Trainer", (DPTrainer,), methods or {})(
         build(),
         args,
         privacy=PrivacyArguments(per_example_max_grad_norm=f.BOUND, **privacy),
@@ -74,6 +77,21 @@ def test_it_gives_the_plain_loops_weights_and_epsilon(pool, tmp_path, strategy, 
     actual, logs = pool.run(2, train, tmp_path, strategy, precision)[0]
     f.assert_same(actual, expected, precision)
     assert logs[-1]["epsilon"] == expected[1]
+
+
+def train_on_a_mean(folder):
+    def mean_loss(outputs, labels):
+        dtypes[torch.is_grad_enabled()] = outputs.logits.dtype
+        return language_model_loss(outputs.logits, labels).mean()
+
+    dtypes = {}
+    return train(folder, "ddp", "bf16", own={"compute_loss_func": mean_loss})[0], dtypes
+
+
+def test_a_scalar_loss_takes_its_mean_in_full_precision(pool, tmp_path):
+    actual, dtypes = pool.run(2, train_on_a_mean, tmp_path)[0]
+    assert dtypes == {False: torch.bfloat16, True: torch.float32}
+    f.assert_same(actual, pool.run(2, f.plain_loop, "ddp", "bf16")[0], "bf16")
 
 
 @pytest.mark.parametrize("build", [f.build, lora])
@@ -164,9 +182,9 @@ def refusals(folder):
         adafactor = {"optimizer_cls_and_kwargs": (transformers.Adafactor, {})}
         with pytest.raises(ValueError, match="Adafactor cannot step sharded"):
             trainer_for(folder, "fsdp", own=adafactor).train()
-        scalar = {"compute_loss_func": lambda outputs, labels: 0 * outputs.logits.mean()}
+        by_token = {"compute_loss_func": lambda outputs, labels: outputs.logits.mean(2)}
         with pytest.raises(UnsupportedModelError, match="one loss per example"):
-            trainer_for(folder, "ddp", own=scalar).train()
+            trainer_for(folder, "ddp", own=by_token).train()
 
 
 def test_what_would_change_the_mechanism_is_refused(pool, tmp_path):
@@ -190,14 +208,14 @@ def padded_on(side, width=None):
     return collate
 
 
-def moved_by_one_record(folder, collate, **own):
+def moved_by_one_record(folder, collate, check_loop=True, **own):
     """Return how far the sum moves, in units of the bound, when a long record joins short ones."""
     sums = []
     for added in (0, 1):
         rows = [torch.tensor([7, 8, 9])] * 7 + [torch.full((8,), 5)] * added
         data = {"train_dataset": [{"input_ids": row} for row in rows], "data_collator": collate}
         whole = {"per_device_train_batch_size": len(rows), "gradient_accumulation_steps": 1}
-        privacy = {"noise_multiplier": 0.0}
+        privacy = {"noise_multiplier": 0.0, "check_loop": check_loop}
         trainer = trainer_for(folder, "ddp", privacy=privacy, own=data | own, max_steps=1, **whole)
         trainer.train()
         momenta = [state["momentum_buffer"].flatten() for state in trainer.optimizer.state.values()]
@@ -209,13 +227,51 @@ def padding(folder):
     def over_all_tokens(outputs, labels, num_items_in_batch):
         return language_model_loss(outputs.logits, labels) / (labels != -100).sum()
 
+    def over_the_width(outputs, labels):
+        pairs = zip(outputs.logits, labels, strict=True)
+        return torch.stack([F.cross_entropy(*pair, reduction="none").mean() for pair in pairs])
+
     with f.as_under_torchrun():
         assert 0.1 < moved_by_one_record(folder, padded_on("right")) < 1.001
         assert 0.1 < moved_by_one_record(folder, padded_on("left", 8)) < 1.001
         with pytest.raises(UnsupportedModelError, match="padding_side"):
             moved_by_one_record(folder, padded_on("left"))
-        with pytest.raises(UnsupportedModelError, match="depends on the others in its batch"):
+        assert moved_by_one_record(folder, padded_on("left"), check_loop=False) > 1.001
+        with pytest.raises(UnsupportedModelError, match=r"(?s)loss mixes.*labels != -100"):
             moved_by_one_record(folder, padded_on("right"), compute_loss_func=over_all_tokens)
+        with pytest.raises(UnsupportedModelError, match=r"(?s)is padded.*def over_the_width"):
+            moved_by_one_record(folder, padded_on("right"), compute_loss_func=over_the_width)
+
+
+def packing(folder):
+    def own_loss(self, model, inputs, **_):
+        return model(**inputs).loss
+
+    packed = {"data_collator": transformers.DataCollatorWithFlattening()}
+    packed["train_dataset"] = [{"input_ids": [7, 8, 9]}] * 24
+    for methods in ({}, {"compute_loss": own_loss}):
+        with f.as_under_torchrun(), pytest.raises(UnsupportedModelError, match="its own rows"):
+            trainer_for(folder, "ddp", own=packed, methods=methods).train()
+
+
+def test_a_collator_that_packs_examples_is_refused(pool, tmp_path):
+    pool.run(1, packing, tmp_path)
+
+
+def pretraining(folder):
+    ids = torch.arange(1, 5)
+    data = [{"input_ids": ids, "labels": ids, "next_sentence_label": 1}]
+    own = {"train_dataset": data * 4, "eval_dataset": data}
+    with f.as_under_torchrun():
+        trainer = trainer_for(folder, "ddp", build=lambda: bert("PreTraining"), own=own)
+        trainer.train()
+        batch = transformers.default_data_collator(data)
+        expected = trainer.model.eval()(**{k: v.to(device()) for k, v in batch.items()}).loss
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item())
+
+
+def test_a_task_with_two_kinds_of_labels_trains_on_the_models_own_loss(pool, tmp_path):
+    pool.run(1, pretraining, tmp_path)
 
 
 def test_padding_lets_no_record_move_the_others(pool, tmp_path):
