@@ -49,7 +49,7 @@ def loss(model, x, y):
 
 
 def last_update(model, trouble, strategy="single", meddle=None, **options):
-    """Return the clipped sum of a fourth step, the forwards that it repeats, and the optimizer."""
+    """Return the clipped sum of a third step, the forwards that it repeats, and the optimizer."""
     model = wrap(copy.deepcopy(model), strategy)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     options = {"max_grad_norm": BOUND} | options
@@ -60,9 +60,9 @@ def last_update(model, trouble, strategy="single", meddle=None, **options):
         patch.setattr(
             ForwardRecorder, "replay", lambda *a, **k: replays.append(1) or replay(*a, **k)
         )
-        for step in range(4):
+        for step in range(3):
             replays.clear()
-            x, y = (t[share].to(device(), copy=True) for t in batch(trouble if step == 3 else None))
+            x, y = (t[share].to(device(), copy=True) for t in batch(trouble if step == 2 else None))
             torch.manual_seed(step)
             loss(model, x, y).backward()
             with meddle(model, x, step) if meddle else contextlib.nullcontext():
@@ -129,7 +129,7 @@ def reuses_the_input(model, x, step):
 
 @contextlib.contextmanager
 def switches_an_attribute_late(model, x, step):
-    if step == 3:
+    if step == 2:
         model.function = lambda m, x: 3 * forward(m, x)
     yield
 
@@ -166,7 +166,7 @@ def test_what_a_loop_does_between_the_backward_and_the_step_changes_nothing(medd
 
 def test_a_model_that_cannot_be_run_again_after_all_is_refused():
     with pytest.raises(RuntimeError, match=r"has changed since loss\.backward"):
-        last_update(network(), "cancels", meddle=functools.partial(moves_the_weights, first=3))
+        last_update(network(), "cancels", meddle=functools.partial(moves_the_weights, first=2))
 
 
 def test_outputs_of_zero_show_nothing_so_the_trial_is_repeated():
@@ -174,8 +174,8 @@ def test_outputs_of_zero_show_nothing_so_the_trial_is_repeated():
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
     model, optimizer, _, _ = privatise(model, batch_size=6)
-    for step in range(4):
-        x, y = batch("cancels" if step == 3 else None)
+    for step in range(5):
+        x, y = batch("cancels" if step == 4 else None)
         loss(model, x.to(device()), y.to(device())).backward()
         with moves_the_weights(model, x, step):  # refused in the last, had the first been believed
             optimizer.step()

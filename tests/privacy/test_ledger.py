@@ -81,7 +81,7 @@ def test_skipping_empty_batches_is_pointed_out():
 def test_skipping_fixed_batches_hides_no_epoch(followed):
     loop = Loop(size=48, poisson_sampling=False, check_loop=followed)
     loop.train(x for _ in range(10) for number, x in enumerate(loop.loader) if number == 0)
-    assert loop.epsilon == rdp((1, 1.0, 10))
+    assert loop.engine.privacy_record(1e-5)["epsilon"] == rdp((1, 1.0, 10))
 
 
 @pytest.mark.parametrize("ahead", [iter, one_ahead])
