@@ -96,6 +96,7 @@ class Mechanism:
 
     def step(self) -> bool:
         """Write the noised gradients and return True, unless the draw has further micro-batches."""
+        self.clipper.recovery.notice_failure()
         self.clipper.drop_passes_before(None)
         self.clipper.drop_abandoned_draw()
         self._require_equal_parts()

@@ -8,7 +8,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -240,6 +240,22 @@ def backward_reaches(node: Any) -> bool:
         return True
 
 
+def count_backwards() -> int:
+    """Return how many backwards this process has started. Asking starts one, with no launch."""
+    leaf, found = _counting_leaf()
+    start_backward_towards([leaf], [leaf], [leaf])
+    return found.pop()
+
+
+@functools.cache
+def _counting_leaf() -> tuple[Tensor, list[int]]:
+    found: list[int] = []
+    with torch.inference_mode(False):
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: found.append(running_backward()))
+    return leaf, found
+
+
 def count_hooks(tensor: Tensor) -> int:
     """Return how many hooks `register_hook` has put on a leaf."""
     return len(tensor._backward_hooks or ())
@@ -330,6 +346,23 @@ def prefetch_order_kept(modules: Iterable[Any]) -> Iterator[None]:
     yield
     for entries, copy in zip(lists, copies, strict=True):
         entries[:] = copy
+
+
+def end_fsdp_pass(modules: Iterable[Any]) -> None:
+    """Run the callback with which FSDP2 ends a backward, and which an error skips."""
+    for state in (module._get_fsdp_state() for module in modules):
+        if state._is_root:
+            state._root_post_backward_final_callback()
+            state._state_ctx.iter_forward_root = None
+
+
+def count_collectives(group: dist.ProcessGroup) -> int:
+    """Return how many collectives this rank has started in `group`, where its back ends tell."""
+    count = 0
+    for device in group._device_types:
+        with suppress(RuntimeError):
+            count += group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
 
 
 def leaf_of(node: Any) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Fails when torch changes a private API that the library relies on."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -7,7 +8,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_dp import torch_compat
@@ -262,3 +263,40 @@ def test_both_spectral_norms_are_found():
     assert torch_compat.is_spectral_norm(layer.parametrizations.weight[0])
     [hook] = torch_compat.forward_pre_hooks(nn.utils.spectral_norm(nn.Linear(2, 2))).values()
     assert hook.name == "weight"
+
+
+def test_backwards_are_counted_even_if_they_raise():
+    before, loss = torch_compat.count_backwards(), torch.ones((), requires_grad=True) * 2
+    with pytest.raises(ZeroDivisionError), loss.register_hook(lambda _: 1 / 0):
+        loss.backward()
+    assert torch_compat.count_backwards() == before + 2
+
+
+def collectives_counted():
+    counts = []
+    for _ in range(3):
+        counts.append(torch_compat.count_collectives(dist.group.WORLD))
+        dist.all_reduce(torch.ones(1))
+    return counts
+
+
+def test_collectives_are_counted_alike_on_all_ranks(pool):
+    first, second = pool.run(2, collectives_counted)
+    assert first == second == sorted(set(first))
+
+
+def sharded_again_after_an_error():
+    model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
+    x = torch.ones(2, 2, requires_grad=True) * 1
+    output = model(x)
+    output.grad_fn.register_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        output.sum().backward()
+    torch_compat.end_fsdp_pass([model])
+    sharded = isinstance(model.bias, DTensor)
+    model(torch.ones(2, 2)).sum().backward()
+    return sharded, model.bias.grad.to_local().tolist()
+
+
+def test_fsdp_goes_on_after_a_backward_that_has_raised(pool):
+    assert pool.run(2, sharded_again_after_an_error) == [(True, [2.0])] * 2

@@ -1,7 +1,9 @@
 """A private model's backward, from top to bottom: check, collect, norms, clip factors, sums."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from fsdp_dp.clipping.backward.fallback import GeneralPath
 from fsdp_dp.clipping.backward.graph import Branch, Graph, branch_of, replayed_graph
 from fsdp_dp.clipping.backward.inputs import ModelInputs
 from fsdp_dp.clipping.backward.micro_batch import MicroBatch
+from fsdp_dp.clipping.backward.recovery import Recovery
 from fsdp_dp.clipping.backward.scale import GradientScale
 from fsdp_dp.clipping.backward.set_aside import SetAside
 from fsdp_dp.clipping.checks.planner import Planner, StepPlan
@@ -25,11 +28,12 @@ from fsdp_dp.clipping.loop import groups
 from fsdp_dp.clipping.loop.checker import Examination, LoopChecker
 from fsdp_dp.clipping.styles import ClippingStyle
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.tensor import Followed
 from fsdp_dp.parallel.accumulator import Accumulator
-from fsdp_dp.parallel.buckets import BucketWriter
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.dropped import Dropped
 from fsdp_dp.privacy.sampling.passes import Pass
+from fsdp_dp.trees import tensors_in
 
 # Examples that need float64 tend to come again. So many later micro-batches wait to see.
 _WARY_FOR = 32
@@ -56,6 +60,7 @@ class Clipper:
         self.planner, self.loop = Planner(recorder), LoopChecker(recorder, ledger, scale.mean)
         self._general_path = GeneralPath(recorder)
         self._repeatability = Repeatability(recorder)
+        self.recovery = Recovery(recorder.layout, accumulator, ledger)
         self._unsettled: MicroBatch | None = None
         self._wary = 0  # micro-batches
         self.dropped, self.votes = Dropped(), 0.0  # this rank's, in this step
@@ -63,8 +68,16 @@ class Clipper:
         self.passes = 0  # of the latest backward
 
     def run(self, output_grads: list[OutputGradients]) -> None:
-        """Run the model's backward from these gradients, which the list then no longer holds."""
+        """Run the model's backward from these gradients, which the list then no longer holds.
+
+        If the user's backward raises, it has added nothing. See Note [Failed backwards].
+        """
+        self.recovery.reach_model()
         self.settle()
+        with self.recovery.watching():
+            self._run(output_grads)
+
+    def _run(self, output_grads: list[OutputGradients]) -> None:
         output_grads.sort(key=lambda entry: -entry[0].number)
         calls = [call for call, _ in output_grads]
         examples = common_examples(calls)
@@ -82,6 +95,11 @@ class Clipper:
         batch = MicroBatch(calls, people, scale)
         self._clip(batch, graph, found)
         self._repeatability.note_backward()
+        self.recovery.commit_at_the_end(functools.partial(self._count, batch, found.record))
+
+    def _count(self, batch: MicroBatch, record: Pass) -> None:
+        self._ledger.matcher.note_pass(record)
+        self.dropped.note(len(batch.people or range(record.rows)), *batch.count_dropped())
         self._unsettled = batch
 
     def run_for_inputs(
@@ -92,6 +110,7 @@ class Clipper:
         Nothing reaches the sum, the ledger or a parameter. All shards call this together. `last`
         is that of `Graph.sweep`. See Note [Gradients of the inputs].
         """
+        self.recovery.reach_model()
         if not inputs.seeds:
             raise RuntimeError(
                 "an earlier backward has freed this forward's graph; give that one "
@@ -106,6 +125,7 @@ class Clipper:
         with (
             torch.autocast(graph.device.type, enabled=False),
             torch.autograd.set_multithreading_enabled(False),
+            self.recovery.watching(),
         ):
             graph.walk()
             self._recorder.blocks.lockstep.before_backward(graph.chains)
@@ -118,9 +138,7 @@ class Clipper:
         self._recorder.interceptor.batch_shape = calls[0].batch_shape
         with torch.autocast(graph.device.type, enabled=False):
             # Check the model, or find that a check of an earlier step still applies.
-            plan = self.planner.plan(
-                calls, graph, self._style.by_group, bool(found and found.width_check)
-            )
+            plan = self._plan(calls, graph, bool(found and found.width_check))
             if found and plan.checks_widths:
                 self.loop.check_widths(calls, found)
             if first_run:
@@ -141,7 +159,7 @@ class Clipper:
             )
             if self._style.by_group or plan.two_passes:
                 clip = passes.clip_in_two_passes if plan.two_passes else passes.clip_group_by_group
-                clip(graph, total, self._open_writer(found))
+                clip(graph, total, self._accumulator.open_writer(self._style.bound))
                 batch.send_flags(total.votes)
             else:
                 # Collect each layer's input and output gradient: the clip factors need all norms.
@@ -151,15 +169,26 @@ class Clipper:
                 factors = total.clip_factors("all", norms.norms, usable)
                 batch.send_flags(total.votes)
                 # Sum, one bucket at a time, while the bucket before travels.
-                writer = self._open_writer(found)
+                writer = self._accumulator.open_writer(self._style.bound)
                 norms.set_clip_factors(factors, writer)
                 for names in writer.in_turn():
                     norms.add_to(names, writer)
         self.methods.update(total.methods)
         self.passes = 2 if plan.two_passes else 1
-        self.dropped.note(total.count if first_run else 0, *batch.count_dropped())
         if batch.set_aside.refined:
             self._wary = _WARY_FOR
+
+    def note_call(self, arguments: Any) -> None:
+        """Drop a micro-batch that has failed, if this call of the model is for a later one."""
+        self.recovery.notice_failure()
+        if not torch.is_grad_enabled():
+            return
+        followed = (tensor for tensor in tensors_in(arguments) if type(tensor) is Followed)
+        origins = {origin for tensor in followed for origin in tensor.ref.node.origins}
+        if self._ledger.matcher.has_left_failed_batch(origins):
+            self.drop_abandoned_draw()
+            self._ledger.matcher.drop_failed_batch()
+        self._ledger.matcher.note_forward(origins)
 
     def before_forward(self) -> None:
         """Free what the last backward and the last update left, before the activations grow."""
@@ -186,7 +215,8 @@ class Clipper:
         if not (own or batch.on_trial or (incomplete and self._ranks.shards.size > 1)):
             return
         with (
-            self._discarding_on_error(),
+            self._discarding_on_error(is_complete=batch.on_trial),
+            self.recovery.watching(),
             torch.inference_mode(False),
             torch.no_grad(),
             compiled.eagerly(),
@@ -212,7 +242,15 @@ class Clipper:
         """Forget all micro-batches since the last update."""
         self._unsettled, self.votes = None, 0.0
         self._accumulator.discard()
+        self.recovery.forget_pending()
         self.dropped.discard_step()
+
+    def _plan(self, calls: list[Call], graph: Graph, widths: bool) -> StepPlan:
+        try:
+            return self.planner.plan(calls, graph, self._style.by_group, widths)
+        except BaseException:
+            self._recorder.schedule.start_over("model")  # a check that was cut short is not passed
+            raise
 
     def _choose_how_to_wait(self, batch: MicroBatch, graph: Graph, plan: StepPlan) -> None:
         """Have `batch` set examples aside where that pays, and keep what a second run needs."""
@@ -243,18 +281,15 @@ class Clipper:
             self._ledger.matcher.forget_step()
             raise UnsupportedModelError(fault)
 
-    def _open_writer(self, found: Examination | None) -> BucketWriter:
-        if found is not None:
-            self._ledger.matcher.note_pass(found.record)
-        return self._accumulator.open_writer(self._style.bound)
-
     @contextlib.contextmanager
-    def _discarding_on_error(self) -> Iterator[None]:
+    def _discarding_on_error(self, is_complete: bool = False) -> Iterator[None]:
         """Leave no sum behind that lacks examples, or that a refused loss has added to."""
         try:
             yield
-        except BaseException:
-            self.discard()
+        except BaseException as error:
+            if not is_complete or isinstance(error, UnsupportedModelError):
+                self.discard()
+                self._ledger.matcher.note_lost_sum()
             raise
 
     def _run_again(self, batch: MicroBatch) -> bool:
@@ -269,5 +304,7 @@ class Clipper:
         graph.gradients, batch.set_aside = batch.gradients, SetAside(waits=True, earlier=earlier)
         del runs, run
         self._clip(batch, graph, None)
+        self._accumulator.commit()
+        self.dropped.note(0, *batch.count_dropped())
         self.votes += batch.read_flags()
         return (missing := earlier.left_out()) is None or not missing.any()

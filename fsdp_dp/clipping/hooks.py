@@ -84,6 +84,7 @@ class ModelHooks:
                 "put it around both"
             )
         if self.private:
+            self.clipper.recovery.notice_failure()
             self.clipper.before_forward()  # a second run needs the weights as they are
             self._switch(False)
             self._averaging.start()
@@ -129,6 +130,7 @@ class ModelHooks:
                 "recurse into, or checkpoint, its submodules instead"
             )
         if not replay and not torch.compiler.is_dynamo_compiling():
+            self.clipper.note_call((args, kwargs))
             args, kwargs = self.clipper.loop.strip((args, kwargs))
         if not replay and (torch.is_grad_enabled() or model.training) and self._additions.look():
             self.recorder.parameters.follow_modules()
@@ -136,6 +138,7 @@ class ModelHooks:
         if not replay and torch.is_grad_enabled():
             self.clipper.before_forward()
             self.recorder.note_arguments(args, kwargs)
+            self.clipper.recovery.begin_forward()
         self._outer_phase, self._phase = self._phase, Phase.REPLAY if replay else Phase.FORWARD
         if not torch.compiler.is_dynamo_compiling():
             following.pause(1)
@@ -164,7 +167,9 @@ class ModelHooks:
             self._additions.note(forward.call, forward.output)
         if not torch.compiler.is_dynamo_compiling():
             output = self.clipper.loop.mark(output, forward.call)
-        return forward.as_returned(output)
+        output = forward.as_returned(output)
+        self.clipper.recovery.end_forward()
+        return output
 
     def _note_shape(self, args: Any, output: Any) -> None:
         """Let the criterion tell the examples from their tokens, as it does in an evaluation."""

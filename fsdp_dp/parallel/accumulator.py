@@ -33,12 +33,29 @@ class Accumulator:
         self._buckets: list[Bucket] = []
         self._made_for: list[Any] = []  # each parameter's `_STATE`
         self._summing = False  # whether a step is under way
+        self._was_summing = False  # as of the latest `commit`, as are the next
+        self._originals: dict[Bucket, Tensor | None] = {}  # of the sums that have changed since
         self._released = False  # whether the parameters may hold the last step's gradients
 
     def open_writer(self, bound: float) -> BucketWriter:
-        """Return the way in for gradients whose norms are within `bound`."""
+        """Return the way in for gradients whose norms are within `bound`.
+
+        Afterwards call `commit` or `roll_back`.
+        """
         self.free_gradients()
-        return BucketWriter(self._open_buckets(), self._codec(bound))
+        return BucketWriter(self._open_buckets(), self._codec(bound), self._originals)
+
+    def commit(self) -> None:
+        """Keep what was written."""
+        self._was_summing = self._summing
+        self._originals.clear()
+
+    def roll_back(self) -> None:
+        """Put the sums back, bit for bit, as they were at the latest `commit`."""
+        for bucket, original in self._originals.items():
+            bucket.reset(original)
+        self._summing = self._was_summing
+        self._originals.clear()
 
     @torch.no_grad()
     def release(self, add_noise: AddNoise, divisor: float, bound: float) -> None:
@@ -49,6 +66,7 @@ class Accumulator:
         """
         sums = {bucket: bucket.take() for bucket in self._open_buckets()}
         self._summing, self._released = False, True
+        self.commit()
         if (codec := self._codec(bound)).dtype is None:
             _sum_with_noise(sums, add_noise, divisor)
         else:
@@ -75,7 +93,8 @@ class Accumulator:
         """Forget what was summed since the last release."""
         self._summing = False
         for bucket in self._buckets:
-            bucket.clear()
+            bucket.reset()
+        self.commit()
 
     def _codec(self, bound: float) -> ReduceCodec:
         return ReduceCodec.of(self._reduce_dtype, bound, self._batch_size, self._layout.ranks.size)

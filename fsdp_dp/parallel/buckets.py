@@ -62,8 +62,14 @@ class Bucket:
         total, self._sum = self.sum, None
         return total
 
-    def clear(self) -> None:
-        self._sum = None
+    def fork(self) -> Tensor | None:
+        """Go on with a copy of the sum, if there is one yet, and return the original."""
+        if (original := self._sum) is not None:
+            self._sum = original.clone()
+        return original
+
+    def reset(self, total: Tensor | None = None) -> None:
+        self._sum = total
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self._dtype, device=self._device)
@@ -108,11 +114,14 @@ def make_buckets(slices: list[Slice], ranks: Ranks) -> list[Bucket]:
 class BucketWriter:
     """Takes this rank's whole gradients from one backward.
 
-    All ranks that share a sharded model must call `send`, `in_turn` and `close` together.
+    All ranks that share a sharded model must call `send`, `in_turn` and `close` together. Each
+    bucket that is written to leaves its earlier sum, untouched, in `originals`.
     """
 
-    def __init__(self, buckets: list[Bucket], codec: ReduceCodec) -> None:
-        self._codec, self._unsent = codec, buckets[::-1]
+    def __init__(
+        self, buckets: list[Bucket], codec: ReduceCodec, originals: dict[Bucket, Tensor | None]
+    ) -> None:
+        self._codec, self._unsent, self._originals = codec, buckets[::-1], originals
         self.travels = any(bucket.travels for bucket in buckets)
         self._bucket_of = {name: bucket for bucket in buckets for name in bucket.names}
         self._packed: dict[Bucket, Tensor] = {}  # (shards, size): row r is what rank r keeps
@@ -166,8 +175,14 @@ class BucketWriter:
             assert bucket in self._unsent, f"{name} comes after its bucket was sent"
             if bucket.travels:
                 self._packed[bucket] = bucket.zeros(bucket.shards.size, bucket.size)
-            self._columns |= bucket.by_name(self._packed[bucket] if bucket.travels else bucket.sum)
+            values = self._packed[bucket] if bucket.travels else self._sum_of(bucket)
+            self._columns |= bucket.by_name(values)
         return self._columns[name]
+
+    def _sum_of(self, bucket: Bucket) -> Tensor:
+        if bucket not in self._originals:
+            self._originals[bucket] = bucket.fork()
+        return bucket.sum
 
     def _start(self, bucket: Bucket) -> None:
         assert bucket.shards.group is not None
@@ -186,4 +201,4 @@ class BucketWriter:
         if self._travelling is not None:
             (work, bucket, received), self._travelling = self._travelling, None
             work.wait()
-            self._codec.add_decoded(bucket.sum, received)
+            self._codec.add_decoded(self._sum_of(bucket), received)

@@ -82,6 +82,10 @@ class Layout:
             if piece.block is None and piece.size and sizes.get(id(piece.parameter)) != piece.size:
                 self.ranks.broadcast_(piece.parameter)
 
+    def end_pass(self) -> None:
+        """Leave FSDP2 ready for a forward, after a forward or backward that has raised."""
+        torch_compat.end_fsdp_pass(self._blocks)
+
     def reshard(self) -> None:
         """Free any gathered parameters, so that the next forward sees the current weights."""
         for block in self._blocks:

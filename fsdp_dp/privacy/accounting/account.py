@@ -16,6 +16,7 @@ FORMAT_VERSION = 1  # of `state`
 # What may weaken the guarantee. Once one holds, it holds for good.
 SEEDED = "seeded"
 UNKNOWN_BATCHES = "unknown batches"
+DROPPED = "dropped after an error"
 UNCHECKED = "loop not checked"
 ROUNDED = "rounded sums"
 ROUNDED_UNACCEPTED = "rounded sums, not accepted"

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from typing import NamedTuple
 
-from fsdp_dp.privacy.accounting.account import UNCHECKED, UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy.accounting.account import DROPPED, UNCHECKED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 from fsdp_dp.privacy.accounting.target import Target
@@ -22,6 +22,7 @@ class Tally(NamedTuple):
     copies: int  # see `Step`
     faults: int  # ranks whose loop is refused
     unchecked: int  # ranks whose loop or loss could not be checked
+    dropped: int  # ranks that have dropped examples after an error
     plan: int  # a hash, as is the next: a sum that is not a multiple shows that ranks disagree
     batches: int
 
@@ -94,13 +95,15 @@ class Ledger:
         stale = sampled and any(b.number < self.account.first_fresh_draw for b in step.batches)
         # An adapted bound comes from noise, which processors may round differently.
         bound = "adaptive" if plan.adaptive else f"{plan.max_grad_norm:.6g}"
+        draws = dict.fromkeys((b.number, 0 if sampled else b.draw) for b in step.batches)
         return Tally(
             unknown=int(stale or step.doubt is not None),
             copies=step.copies,
             faults=int(step.fault is not None),
             unchecked=int(step.unchecked is not None or not step.followed),
+            dropped=int(step.dropped),
             plan=self._hash(f"{plan.noise_multiplier:.6g} {bound}"),
-            batches=self._hash(repr([(b.number, 0 if sampled else b.draw) for b in step.batches])),
+            batches=self._hash(repr(list(draws))),
         )
 
     def charge(self, step: Step, plan: Plan, total: Tally) -> None:
@@ -114,6 +117,8 @@ class Ledger:
         if total.unknown:
             sampler, rate = "unknown", None
             cost: History = {Gaussian(sigma, 1.0): total.copies**2}
+        elif rate is not None and total.dropped:
+            sampler, rate, cost = "unknown", None, {Gaussian(sigma, 1.0): 1}
         elif rate is not None:
             sampler, cost = "poisson", {Gaussian(sigma, rate): 1}
         else:
@@ -136,6 +141,8 @@ class Ledger:
             epoch.paid_at = sigma
         if total.unknown:
             self.account.caveats.add(UNKNOWN_BATCHES)
+        if total.dropped:
+            self.account.caveats.add(DROPPED)
         if total.unchecked or not self.follows:
             self.account.caveats.add(UNCHECKED)
         self.account.epochs += len({b.epoch for b in used if b.draw + 1 == self.epochs.batches})
@@ -148,6 +155,13 @@ class Ledger:
         messages = (
             [step.unchecked] if step.unchecked and UNCHECKED not in self.account.caveats else []
         )
+        if total.dropped:
+            price = " So this step is charged with no amplification." if plan.sample_rate else ""
+            messages.append(
+                "A forward or backward has raised and was not retried, so its examples are "
+                f"dropped. Whether that happens may depend on the data.{price} Retry the batch, "
+                "whole or in pieces, or lower max_physical_batch_size."
+            )
         if total.unknown:
             messages.append(
                 "This step is charged with no amplification, which costs far more ε, as "
@@ -176,7 +190,7 @@ class Ledger:
                 "so far; step every scheduler, and load every checkpoint, on all ranks"
             )
         if total.batches != self._ranks * own.batches and not total.unknown:
-            raise different_draws()
+            raise _left_after_an_error() if total.dropped else different_draws()
 
     def _cost_of_fixed_batches(
         self, used: list[MicroBatch], unpaid: set[Epoch], sigma: float
@@ -193,6 +207,13 @@ class Ledger:
             met = (self.epochs.copies * epochs) ** 2
             cost[Gaussian(sigma, 1.0)] += met - self.epochs.cost * epochs
         return {step: count for step, count in cost.items() if count}
+
+
+def _left_after_an_error() -> RuntimeError:
+    return RuntimeError(
+        "only some ranks went on to the next draw after a forward or backward had raised, and two "
+        "draws can hold an example twice; retry the batch, or call optimizer.step() all the same"
+    )
 
 
 def different_draws() -> RuntimeError:

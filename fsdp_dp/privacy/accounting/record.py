@@ -9,7 +9,14 @@ from typing import Any
 from fsdp_dp import check
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.privacy.accounting import accountants
-from fsdp_dp.privacy.accounting.account import ROUNDED, SEEDED, UNCHECKED, UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy.accounting.account import (
+    DROPPED,
+    ROUNDED,
+    SEEDED,
+    UNCHECKED,
+    UNKNOWN_BATCHES,
+    Account,
+)
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 
 FORMAT_VERSION = 1
@@ -24,6 +31,11 @@ NOTES = {
         "amplification, and on the assumption that no batch held an example twice. If the data "
         "decided which steps those were, this ε is itself not private. For a tight ε, step once "
         "on each batch, whole and as the loader yields it, empty ones too."
+    ),
+    DROPPED: (
+        "Some examples were dropped, as their forward or backward raised and was not retried. "
+        "Those steps are charged with no amplification. If the data decided what failed, as when a "
+        "long example uses up the memory, one example may have removed others, and ε omits that."
     ),
     UNCHECKED: (
         "This ε was not checked: it holds only if the collate function, the loop and the loss "

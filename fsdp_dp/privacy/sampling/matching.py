@@ -12,6 +12,7 @@ Whether a step is due depends on the order alone, which is the same on every ran
 import math
 import warnings
 from collections import Counter, deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
@@ -63,6 +64,7 @@ class Step(NamedTuple):
     fault: str | None  # see `Pass`, as for the next
     unchecked: str | None
     followed: bool  # whether the loader's tensors reached the model
+    dropped: bool  # whether examples are missing, from it or just before it, after an error
 
 
 class Matcher:
@@ -80,6 +82,10 @@ class Matcher:
         self._passes: list[Pass] = []  # since the last `settle`
         self._earlier_calls: list[Identity] = []  # of the passes before those
         self._depths: Counter[int] = Counter()  # how far ahead the loop read, at known steps
+        self._current: MicroBatch | None = None  # that the model was last called on
+        self._failed: MicroBatch | None = None  # whose forward or backward has raised
+        self._latest_then: MicroBatch | None = None  # that had been handed out at that call
+        self._dropped = False  # see `Step`
         self._begin_step()
 
     @property
@@ -96,6 +102,34 @@ class Matcher:
             )
         self.waiting.append(micro_batch)
         self.latest = micro_batch.origin
+
+    def note_forward(self, origins: Collection[Origin]) -> None:
+        """Note a call of the model on rows of these `origins`, or with none, on any others."""
+        if origins:
+            self._current = next((b for b in self.waiting if b.origin in origins), None)
+        elif self.waiting and not self.certain:
+            self._current = self.waiting[0]
+        self._latest_then = self.waiting[-1] if self.waiting else None
+
+    def note_failure(self) -> None:
+        """Note that the latest forward, or its backward, has raised and has added nothing."""
+        self._failed = self._current
+
+    def note_lost_sum(self) -> None:
+        """Note that an error has cost the step all that it had summed."""
+        self._dropped |= self.mid_step
+
+    def has_left_failed_batch(self, origins: Collection[Origin]) -> bool:
+        """Tell whether a call on these `origins` is for a later batch than the one that failed."""
+        if (failed := self._untouched_failure()) is None:
+            return False
+        if origins:
+            return failed.origin not in origins and any(b.origin in origins for b in self.waiting)
+        return self.waiting[-1] is not self._latest_then
+
+    def drop_failed_batch(self) -> MicroBatch:
+        self._failed, self._dropped = None, True
+        return self.waiting.popleft()
 
     def drop_abandoned_draw(self) -> bool:
         """Tell whether the loop left a draw unfinished. The caller must then discard its sum."""
@@ -168,15 +202,19 @@ class Matcher:
 
     def forget_step(self) -> None:
         """Forget all that was summed since the last update."""
-        self._passes = []
+        self._passes, self._dropped = [], False
         self._begin_step()
 
     def settle(self) -> Step | None:
         """Match the passes since the last call, and return the step if one is due."""
         passes = self._passes
         followed = bool(passes) and all(p.examples is not None for p in passes)
-        used = self._by_origin(passes) if followed else self._by_size(passes)
-        self._passes, self.certain = [], followed
+        if self._untouched_failure() is not None:
+            used = [self.drop_failed_batch()]
+        else:
+            used = self._by_origin(passes) if followed else self._by_size(passes)
+            self.certain = followed
+        self._passes, self._current, self._failed = [], None, None
         self._earlier_calls = [call for p in passes if p.rows for call in p.calls]
         self._training = any(p.training for p in passes)
         self._fault = self._fault or next((p.fault for p in passes if p.fault), None)
@@ -192,8 +230,15 @@ class Matcher:
         self.open += used
         if used and used[-1].part + 1 < used[-1].parts:
             return None
+        dropped, self._dropped = self._dropped, False
         step = Step(
-            self.open, self._doubt, self._copies, self._fault, self._unchecked, self._followed
+            self.open,
+            self._doubt,
+            self._copies,
+            self._fault,
+            self._unchecked,
+            self._followed,
+            dropped,
         )
         self._begin_step()
         return step
@@ -217,6 +262,11 @@ class Matcher:
         self.open: list[MicroBatch] = []  # summed since the last step
         self._copies, self._training, self._followed = 0, True, True
         self._doubt = self._fault = self._unchecked = None
+
+    def _untouched_failure(self) -> MicroBatch | None:
+        """Return the next batch, if it has failed and no pass has come of it."""
+        is_next = self.waiting and self.waiting[0] is self._failed
+        return self._failed if is_next and not self._passes else None
 
     def _by_origin(self, passes: list[Pass]) -> list[MicroBatch]:
         """Take the batches that followed passes were over, and all before them, off `waiting`."""
@@ -244,11 +294,13 @@ class Matcher:
         origins = [origin for record in passes for origin in record.origins]
         copied = any(origin.left_torch for origin in origins)
         self._copies += max(len(counts), 1) + (strays if copied else 0)
+        partial = [b for b in used if counts[b.origin] < b.size]
+        self._dropped |= any(b is self._failed for b in partial)
         if len(places) < len(counts):
             self._doubt = "its batch was trained on before, or is another loader's"
         elif strays:
             self._doubt = "the model got rows that were not made from the loader's batch"
-        elif any(counts[b.origin] < b.size for b in used):
+        elif any(b is not self._failed for b in partial):
             self._doubt = "the model got only some of the batch's examples"
         elif skipped and self._sampled:
             self._doubt = "the loop skipped a batch" if all(b.size for b in skipped) else _EMPTY
