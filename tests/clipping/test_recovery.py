@@ -28,7 +28,7 @@ from tests.support.steps import Run, gradients_alone, table
 from tests.support.training import whole
 
 BOUND = 0.7  # which clips about half of the examples
-STEPS = 4  # of which the last is planned
+STEPS = 4  # of which the third is planned
 STYLES = {
     "flat": {},
     "two passes": {},
@@ -104,7 +104,7 @@ def loss_of(model, x, y, ids):
 DATA = TensorDataset(*table(48).tensors[:2], torch.arange(48))
 
 
-def train(strategy, style, place, answer, step=3, part=0, ranks=(0, 1), followed=True, **options):
+def train(strategy, style, place, answer, step=2, part=0, ranks=(0, 1), followed=True, **options):
     """Fail in one micro-batch. Return each update with its examples and bound, and the record."""
     options = {"max_grad_norm": BOUND, "batch_size": 16} | STYLES[style] | options
     run = Run(DATA, lambda: Network(style == "two passes"), strategy, **options)
@@ -118,7 +118,7 @@ def train(strategy, style, place, answer, step=3, part=0, ranks=(0, 1), followed
 
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        while len(updates) < STEPS + 1:
+        while len(updates) < STEPS:
             batch, bound, parts = next(batches), run.optimizer.max_grad_norm, parts + 1
             run.optimizer.zero_grad()
             if fails_here and (len(updates), parts - 1) == (step, part):
@@ -189,7 +189,7 @@ def check(pool, gradients):
                     reference.assert_matches(actual, expected, 1e-4)
                 else:
                     assert reference.norm(actual) == 0
-            assert record["steps"] == STEPS + 1
+            assert record["steps"] == STEPS
             if options.get("poisson_sampling", True):
                 assert record["sampler"] == ("mixed" if dropped else "poisson")
             assert sum("was not retried" in text for text in warned) == dropped
@@ -333,7 +333,7 @@ def test_a_draw_whose_last_step_is_skipped_is_discarded(gradients):
 @pytest.mark.filterwarnings("ignore:An example's loss or gradient is not finite")
 def test_a_second_run_that_fails_costs_the_sum_so_far_and_says_so(gradients):
     run = Run(DATA, Network, batch_size=16, max_physical_batch_size=8, poisson_sampling=False)
-    run.train(loss_of, 3)
+    run.train(loss_of, 2)
     (x, *first), last = itertools.islice(run.batches(), 2)
     loss_of(
         run.model, x.index_fill(0, torch.tensor([0], device=device()), torch.nan), *first
@@ -344,6 +344,23 @@ def test_a_second_run_that_fails_costs_the_sum_so_far_and_says_so(gradients):
     with pytest.warns(UserWarning, match="not retried"):
         actual = run.train(loss_of)
     reference.assert_matches(actual, reference.clipped_sum(gradients[8:16], 1), 1e-4)
+
+
+def test_a_batch_that_fails_in_its_third_piece_starts_over_after_zero_grad(gradients):
+    run = Run(DATA, Network)
+    batch = next(run.batches())
+    *passed, last = zip(*(tensor.chunk(3) for tensor in batch), strict=True)
+    for piece in passed:
+        loss_of(run.model, *piece).backward()
+    with failing("model"), pytest.raises(torch.OutOfMemoryError):
+        loss_of(run.model, *last).backward()
+    run.optimizer.zero_grad()
+    for piece in zip(*(tensor.chunk(6) for tensor in batch), strict=True):
+        loss_of(run.model, *piece).backward()
+    run.optimizer.step()
+    actual = {name: whole(p.grad) * len(DATA) for name, p in run.model.named_parameters()}
+    reference.assert_matches(actual, reference.clipped_sum(gradients, 1), 1e-4)
+    assert run.record["sampler"] == "poisson"
 
 
 def test_a_scaled_criterion_is_retried(gradients):
@@ -380,7 +397,7 @@ def test_a_model_whose_check_was_cut_short_is_checked_in_the_retry():
         return Fails.apply(m.b(m.a(x) - m.a(x).mean(0)) if m.mixes else m.a(x), "model")
 
     run = Run(DATA, lambda: Composed(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 6), mixes=False))
-    run.train(loss_of, 3)
+    run.train(loss_of, 2)
     run.model.mixes, batch = True, next(run.batches())
     cut_short = mock.patch.object(MixingCheck, "run", side_effect=torch.OutOfMemoryError)
     with cut_short, pytest.raises(torch.OutOfMemoryError):

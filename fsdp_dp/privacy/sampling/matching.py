@@ -176,8 +176,9 @@ class Matcher:
                 p.zeroed and not p.uses_new_records and p.serves_inputs for p in self._passes
             )
         else:
+            starts_over = any(map(coming.overlaps, self._passes))
             void = all(
-                (p.zeroed and not self._are_parts(p, coming))
+                (p.zeroed and (starts_over or not self._are_parts(p, coming)))
                 or (coming.training and not p.training)
                 for p in self._passes
             )
