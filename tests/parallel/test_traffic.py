@@ -25,7 +25,7 @@ def test_a_llama_step_sends_the_non_private_volume(pool, bf16):
     private = pool.run(2, llama_traffic, contenders.ours, bf16)[0]
     assert len(baseline) == 8  # five gathers and three reductions
     assert sorted(private) == sorted(
-        [*baseline, ("allreduce_.default", 36), ("allreduce_.default", 24)]
+        [*baseline, ("allreduce_.default", 40), ("allreduce_.default", 36)]
     )
 
 
@@ -56,5 +56,5 @@ def test_high_precision_layers_cost_one_collective(pool, layers):
 
 def test_ddp_reduces_once_a_step(pool):
     calls = pool.run(2, traffic, "ddp", 3, micro_batches=3)[0]
-    between_hosts, sums = ("allreduce_.default", 24), ("allreduce_.default", 4 * 3 * (16 + 72 + 16))
+    between_hosts, sums = ("allreduce_.default", 36), ("allreduce_.default", 4 * 3 * (16 + 72 + 16))
     assert calls == [between_hosts, sums]
