@@ -394,7 +394,7 @@ def test_a_loss_whose_check_was_cut_short_is_checked_in_the_retry():
 
 def test_a_model_whose_check_was_cut_short_is_checked_in_the_retry():
     def forward(m, x):
-        return Fails.apply(m.b(m.a(x) - m.a(x).mean(0)) if m.mixes else m.a(x), "model")
+        return Fails.apply(m.b(m.a(x) - x.mean(0)) if m.mixes else m.a(x), "model")
 
     run = Run(DATA, lambda: Composed(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 6), mixes=False))
     run.train(loss_of, 2)
