@@ -108,7 +108,9 @@ class Collation:
         if sizes[short] < sizes[long]:
             own = sizes[: min(len(indices), _OF_THE_BATCH)]  # whose width the loop has run on
             long = own.index(max(own)) if own and max(own) > sizes[short] else long
-            pair = self._tensors([records[short], records[long]])
+            # Where labels are drawn at random, the short record should get some.
+            pairs = (self._run([records[short], records[long]], s)[0] for s in range(seed + 1))
+            pair = max(pairs, key=_variety)
             if sum(tensor.numel() for tensor in pair) < sizes[long]:
                 fault = self._fault()  # it cuts all records to the shortest
             padded = Padded(pair, self._tensors([records[short]] * 2))
@@ -224,6 +226,11 @@ def _same(first: list[Tensor], second: list[Tensor]) -> bool:
     return [(t.shape, _prints(t[None])) for t in first] == [
         (t.shape, _prints(t[None])) for t in second
     ]
+
+
+def _variety(pair: list[Tensor]) -> int:
+    """Return the number of distinct values in the poorer row, summed over the tensors."""
+    return sum(min(len(row.unique()) for row in t) for t in pair if t.shape[:1] == (2,))
 
 
 def _is_an_order(tensor: Tensor) -> bool:

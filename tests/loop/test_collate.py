@@ -205,6 +205,26 @@ def test_so_it_does_on_shards(pool, name):
     assert_exact_or_refused(name, lambda *args: pool.run(2, padded_sum, *args, "fsdp"))
 
 
+def test_left_padding_is_found_where_few_labels_are_drawn():
+    def collate(records):
+        ids, mask = padder("left")(records)
+        return ids, mask, ids.where(mask.bool() & (torch.rand(ids.shape) < 0.15), -100)
+
+    run = Run(texts(), lambda: Tagger(positions=True), collate_fn=collate)
+    with pytest.raises(UnsupportedModelError, match="output depends on how far it is padded"):
+        run.train(lambda m, ids, k, labels: language_model_loss(m(ids, k), labels).mean())
+
+
+def test_padding_that_cannot_be_checked_shows_in_the_record():
+    def one_by_one(m, ids, mask):
+        return torch.stack([row.mean() for row in token_losses(m, ids, mask)]).mean()
+
+    for loss, checked in (one_by_one, False), (next_tokens, True):
+        run = Run(texts(), Tagger, collate_fn=padder())
+        run.train(loss)
+        assert run.record.get("epsilon_is_checked", True) == checked
+
+
 def test_a_width_that_python_divides_by_is_refused_once_it_changes():
     run = Run(texts() * 4, Tagger, batch_size=4, collate_fn=padder())
     with pytest.raises(UnsupportedModelError, match="loss depends on how far it is padded"):

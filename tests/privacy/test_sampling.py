@@ -99,7 +99,7 @@ def test_the_rate_is_the_one_asked_for(size, options, rate, batches):
     model, optimizer, _, loader = privatise(
         nn.Linear(1, 1), DataLoader(range(size), 12, shuffle=True), engine=engine, **options
     )
-    model(next(iter(loader))[:, None].float()).sum().backward()
+    model(next(iter(loader))[:, None].float()).mean().backward()
     optimizer.step()
     assert engine.privacy_record(1e-5)["sample_rate"] == rate
     assert (len(loader), optimizer.expected_batch_size) == (batches, pytest.approx(rate * size))

@@ -329,6 +329,7 @@ UNSOUND = {
         lambda m, x, y, k, c: (squares(m, x, y) * (y > 0.5)).sum() / len((y > 0.5).nonzero()),
         "not a mean",
     ),
+    "a transposed sum": (lambda m, x, y, k, c: (m(x).T * y.T).sum(), "not a mean"),
     "half a sum": (lambda m, x, y, k, c: 0.5 * squares(m, x, y).sum(), "not a mean"),
     "a sum beside": (lambda m, x, y, k, c: m(x).mean() + m(y).abs().sum(0).mean(), "not a mean"),
 }

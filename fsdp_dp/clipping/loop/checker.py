@@ -126,6 +126,7 @@ class LoopChecker:
             due = due or (owners.examples is None and divisors.look_unequal(found))
             if due and rows > 1 and (owners.layout is None or rows > owners.layout.rows):
                 width_check = widths.WidthCheck.prepare(found)
+                record.has_gaps = width_check is None and _is_padded(owners)
                 check = functools.partial(self._check_loss, record, found, key, sizes, width_check)
                 backward.afterwards.append(check)
         if record.training and not record.serves_inputs:  # so it is for nothing but the step

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.loss import Loss, LossReplay
+from fsdp_dp.following import operations as ops
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.trace import Kind, Node, Ref
 
@@ -27,6 +28,7 @@ _LINEAR = {
     *_MEANS,
     *("sub", "rsub", "neg", "view", "reshape", "flatten", "squeeze", "unsqueeze", "getitem"),
     *("to", "float", "double", "clone", "stack", "cat", "unbind", "detach", "contiguous"),
+    *("get", "t", "transpose", "permute"),  # the first is `T` and `mT`
 }
 
 
@@ -103,7 +105,8 @@ class _Terms:
         for node in replay.nodes:
             floats = any(result.dtype.is_floating_point for result in node.results)
             operands = [operand for operand in node.operands if operand in self._live]
-            if operands and floats and node.differentiable and node.name not in ("detach", "get"):
+            detaches = node.func in (Tensor.detach, ops.GET_DATA)
+            if operands and floats and node.differentiable and not detaches:
                 self._live.add(node)
                 self._next.update((operand, node) for operand in operands)
 

@@ -5,6 +5,7 @@ numbers that equal the real width are taken for it in slices, and wherever an op
 """
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -47,28 +48,26 @@ class Variants(NamedTuple):
             for leaf, way in layouts.items()
         }
         # The collate function may have sorted the two.
-        short = max(
-            (0, 1), key=lambda i: sum(_best_cut(two[i], own)[0] for two, own in rows.values())
+        short, left = max(
+            itertools.product((0, 1), (False, True)),
+            key=lambda way: sum(_alike(two[way[0]], own, way[1]) for two, own in rows.values()),
         )
-        sources, sides = {}, []
+        sources = {}
         for node, leaf in leaves.items():
             both = pair[leaf], alone[leaf]
             if leaf in layouts:
-                padded = rows[leaf][0][short]
-                alike, left, bare = _best_cut(padded, rows[leaf][1])
-                if bare.shape != padded.shape:
-                    if alike < _ALIKE:
-                        return None
-                    sides.append(left)
+                padded, own = rows[leaf][0][short], rows[leaf][1]
+                if padded.shape != own.shape and not _is_padded(padded, own, left):
+                    return None
                 both = (
                     _repeated(padded, layouts[leaf], origin.size),
-                    _repeated(bare, layouts[leaf], origin.size),
+                    _repeated(padded[_cut(padded, own, left)], layouts[leaf], origin.size),
                 )
             device = node.values[0].device
             sources[node] = both[0].to(device), both[1].to(device)
-        if len(set(sides)) != 1:
+        if all(two[short].shape == own.shape for two, own in rows.values()):
             return None
-        return cls(sources, (loss.rows, origin.size, 1), sides[0])
+        return cls(sources, (loss.rows, origin.size, 1), left)
 
 
 class Resizing(Replay):
@@ -169,16 +168,31 @@ def _holds_lengths(node: Node, origin: Origin) -> bool:
     return False
 
 
-def _best_cut(padded: Tensor, alone: Tensor) -> tuple[float, bool, Tensor]:
-    """Return how alike `alone` is to the nearest cut, whether that is on the left, and the cut."""
-    if padded.dim() != alone.dim() or any(map(int.__lt__, padded.shape, alone.shape)):
-        return 0.0, False, alone
-    right = padded[tuple(map(slice, alone.shape))]
-    left = padded[tuple(slice(a - b, a) for a, b in zip(padded.shape, alone.shape, strict=True))]
-    on_right, on_left = (
-        float((cut == alone).float().mean().nan_to_num(0)) for cut in (right, left)
-    )
-    return (on_left, True, left) if on_left > on_right else (on_right, False, right)
+def _cut(padded: Tensor, alone: Tensor, left: bool) -> tuple[slice, ...]:
+    """Return where a record lies if it is padded on the `left`, or else on the right."""
+    sizes = zip(padded.shape, alone.shape, strict=True)
+    return tuple(slice(a - b, a) if left else slice(b) for a, b in sizes)
+
+
+def _fits_in(padded: Tensor, alone: Tensor) -> bool:
+    return padded.dim() == alone.dim() and all(map(int.__ge__, padded.shape, alone.shape))
+
+
+def _alike(padded: Tensor, alone: Tensor, left: bool) -> float:
+    """Return the share of a record's values that are the same with that padding."""
+    if not _fits_in(padded, alone):
+        return 0.0
+    return float((padded[_cut(padded, alone, left)] == alone).float().mean().nan_to_num(0))
+
+
+def _is_padded(padded: Tensor, alone: Tensor, left: bool) -> bool:
+    """Tell whether that side is padding. Labels that are drawn at random show it by its values."""
+    if not _fits_in(padded, alone):
+        return False
+    beyond = torch.ones_like(padded, dtype=torch.bool)
+    beyond[_cut(padded, alone, left)] = False
+    rest = padded[beyond]
+    return _alike(padded, alone, left) >= _ALIKE or (len(rest) > 1 and len(rest.unique()) == 1)
 
 
 def _repeated(record: Tensor, layout: Layout, times: int) -> Tensor:

@@ -100,7 +100,7 @@ class Ledger:
             unknown=int(stale or step.doubt is not None),
             copies=step.copies,
             faults=int(step.fault is not None),
-            unchecked=int(step.unchecked is not None or not step.followed),
+            unchecked=int(step.unchecked is not None or step.has_gaps),
             dropped=int(step.dropped),
             plan=self._hash(f"{plan.noise_multiplier:.6g} {bound}"),
             batches=self._hash(repr(list(draws))),

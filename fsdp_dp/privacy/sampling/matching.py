@@ -63,7 +63,7 @@ class Step(NamedTuple):
     copies: int  # how many bounds one example is taken to add if so
     fault: str | None  # see `Pass`, as for the next
     unchecked: str | None
-    followed: bool  # whether the loader's tensors reached the model
+    has_gaps: bool  # whether a check was out of reach, which may be for no fault of the loop's
     dropped: bool  # whether examples are missing, from it or just before it, after an error
 
 
@@ -222,7 +222,8 @@ class Matcher:
         self._unchecked = self._unchecked or next(
             (p.unchecked for p in passes if p.unchecked), None
         )
-        self._followed &= any(p.origins for p in passes) or not any(p.rows for p in passes)
+        unreached = any(p.rows for p in passes) and not any(p.origins for p in passes)
+        self._has_gaps |= unreached or any(p.has_gaps for p in passes)
         for micro_batch in used:
             micro_batch.epoch.trained_on = True
         for origin in (*(b.origin for b in used), *(o for p in passes for o in p.origins)):
@@ -238,7 +239,7 @@ class Matcher:
             self._copies,
             self._fault,
             self._unchecked,
-            self._followed,
+            self._has_gaps,
             dropped,
         )
         self._begin_step()
@@ -261,7 +262,7 @@ class Matcher:
 
     def _begin_step(self) -> None:
         self.open: list[MicroBatch] = []  # summed since the last step
-        self._copies, self._training, self._followed = 0, True, True
+        self._copies, self._training, self._has_gaps = 0, True, False
         self._doubt = self._fault = self._unchecked = None
 
     def _untouched_failure(self) -> MicroBatch | None:

@@ -21,6 +21,7 @@ class Pass:
     serves_inputs: bool = False  # whether it gives the model's arguments a gradient
     fault: str | None = None  # why no update may come of it
     unchecked: str | None = None  # why its loss could not be checked
+    has_gaps: bool = False  # whether its padding could not be checked
     zeroed: bool = False  # whether `zero_grad` has been called since
 
     @property
