@@ -17,7 +17,7 @@ import transformers
 
 from benchmarks.contenders import Step
 
-WARM_UP = 2  # fsdp_dp checks the model in its first two steps
+WARM_UP = 4  # fsdp_dp checks steps 1, 2 and 4. A median leaves out the later ones.
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from benchmarks.memory import peak_of_run, peak_of_run_on_gpu
 from benchmarks.traffic import collectives
 from benchmarks.workloads import SIZES, WORKLOADS
 
-_STEPS = harness.WARM_UP + 1  # over which the peak is taken, before any is timed
+_STEPS = harness.WARM_UP  # over which the peak is taken, before any is timed
 
 
 def main() -> None:

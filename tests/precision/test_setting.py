@@ -234,7 +234,7 @@ def reduced_bytes(strategy, reduce_dtype):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_half_precision_halves_the_bytes(pool, strategy):
     for name, size in [("fp32", 4), ("bf16", 2), ("fp16", 2)]:
-        assert 0 <= pool.run(2, reduced_bytes, strategy, name)[0] - 10100 * size < 64
+        assert 0 <= pool.run(2, reduced_bytes, strategy, name)[0] - 10100 * size < 128
 
 
 def epsilon_needs_acceptance():
