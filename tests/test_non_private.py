@@ -166,7 +166,7 @@ def test_the_middle_of_a_draw_is_refused():
 
 def is_private(model):
     model.zero_grad()
-    return model(share(batches()[1])[0]).grad_fn.name() != "AddmmBackward0"
+    return type(model(share(batches()[1])[0]).grad_fn).__name__ != "AddmmBackward0"
 
 
 @pytest.mark.parametrize("wrap_model", [True, False])

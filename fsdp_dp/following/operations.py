@@ -34,7 +34,8 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 ARITHMETIC = named(
     "add add_ sub sub_ mul mul_ div div_ true_divide pow __pow__ __rsub__ __rdiv__ __rtruediv__ "
-    "__truediv__ __itruediv__ clamp clamp_ clip gt ge lt le __gt__ __ge__ __lt__ __le__"
+    "__truediv__ __itruediv__ clamp clamp_ clip gt ge lt le __gt__ __ge__ __lt__ __le__ "
+    "nan_to_num nan_to_num_ masked_fill masked_fill_ where"
 )
 SORTS = named("sort argsort")
 PRODUCTS = named("matmul mm bmm addmm __matmul__") | {F.linear}
@@ -53,6 +54,11 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     in_place = name in _WRITE or (name[-1:] == "_" and name[-2:] != "__") or kwargs.get("inplace")
     target = args[0] if in_place and args else kwargs.get("out")
     return target if isinstance(target, Tensor) else None
+
+
+def gathers(func: Any) -> bool:
+    """Tell whether a collective writes all ranks' tensors into its first argument."""
+    return getattr(func, "__name__", "") in ("all_gather", "all_gather_into_tensor")
 
 
 def communicates(func: Any) -> bool:

@@ -14,7 +14,7 @@ from fsdp_dp import torch_compat
 from fsdp_dp.following import operations as ops
 from fsdp_dp.following import raw_gradients
 from fsdp_dp.following.lines import quoted, users_line
-from fsdp_dp.following.trace import TRACE, Backward, Kind, Node, Ref, Result
+from fsdp_dp.following.trace import MANY, TRACE, Backward, Kind, Node, Ref, Result
 from fsdp_dp.precision.dtypes import autocast_dtype
 from fsdp_dp.trees import map_tensors, tensors_in
 
@@ -203,7 +203,11 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         for origin in first.ref.node.origins if type(first) is Followed else ():
             origin.size_was_read = True
         return func(*args, **kwargs)
-    if (func in ops.READ_FIRST and type(first) is not Followed) or ops.communicates(func):
+    if func in ops.READ_FIRST and type(first) is not Followed:
+        return func(*args, **kwargs)
+    if ops.communicates(func):
+        if ops.gathers(func) and holds_records(args[1:]):
+            _mark_as_others(tensors_in(first))
         return func(*args, **kwargs)
     if func == ops.GET_GRAD:
         return _as_gradients([func(first)], first)[0]
@@ -239,6 +243,14 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _warn_of_running_statistics(node)
     TRACE.add(node)
     return result
+
+
+def _mark_as_others(tensors: Sequence[Tensor]) -> None:
+    """Follow tensors that hold the records of other ranks."""
+    node = Node(Kind.FORGOTTEN, None, ((), {}), (), 0)
+    node.origins = frozenset([MANY])
+    for tensor in filter(can_follow, tensors):
+        mark(tensor, node)
 
 
 def _before_write(func: Any, args: Any, kwargs: Any, target: Tensor) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import TensorDataset
 
 from fsdp_dp import UnsupportedModelError, language_model_loss
 from tests.support import reference, steps
@@ -69,6 +70,18 @@ PADDED = {
     "masked pooling": ({"pooling": "masked"}, padder("left"), labelled, None),
     "pooling": ({"pooling": "all"}, padder(), labelled, "output depends"),
     "left": ({"positions": True}, padder("left"), next_tokens, "output depends"),
+    "left, one by one": (
+        {"positions": True},
+        padder("left"),
+        lambda *b: torch.stack([row.sum() for row in token_losses(*b)]).mean(),
+        "output depends",
+    ),
+    "picked as Hugging Face does": (
+        {"pooling": "all"},
+        padder(),
+        lambda m, ids, mask: labelled(m, ids, mask[steps.places(ids)[:, None]][:, 0]),
+        "output depends",
+    ),
     "shift on the left": ({}, padder("left"), next_tokens, "loss depends"),
     "over the width": ({}, padder(), lambda *b: token_losses(*b).mean(), "loss depends"),
     "gathered": ({}, padder(), lambda *b: (gathered(*b).sum(1) / b[2].sum(1)).mean(), None),
@@ -129,7 +142,7 @@ def test_padding_that_cannot_be_checked_shows_in_the_record():
 
     for loss, checked in (one_by_one, False), (next_tokens, True):
         run = Run(texts(), Tagger, collate_fn=padder())
-        run.train(loss)
+        run.train(loss, 3)
         assert run.record.get("epsilon_is_checked", True) == checked
 
 
@@ -137,3 +150,46 @@ def test_a_width_that_python_divides_by_is_refused_once_it_changes():
     run = Run(texts() * 4, Tagger, batch_size=4, collate_fn=padder())
     with pytest.raises(UnsupportedModelError, match="loss depends on how far it is padded"):
         run.train(lambda m, ids, k: (token_losses(m, ids, k).sum(1) / ids.size(1)).mean(), 8)
+
+
+def test_so_does_a_width_that_the_loop_picks():
+    def trimmed(m, ids, mask):
+        width = mask.sum(1).max()
+        return labelled(m, ids[:, :width], mask[:, :width])
+
+    data = TensorDataset(*padder()(texts() * 4))
+    for loss, checked in (trimmed, False), (labelled, True):
+        run = Run(data, lambda: Tagger(pooling="masked"), batch_size=4)
+        run.train(loss, 8)
+        assert run.record.get("epsilon_is_checked", True) == checked
+
+
+def test_a_model_that_cannot_take_a_short_record_alone_trains_unchecked():
+    class Fourth(Tagger):
+        def forward(self, ids, mask):
+            return super().forward(ids, mask)[:, 3]
+
+    run = Run(texts(), Fourth, collate_fn=padder())
+    run.train(labelled, 3)
+    assert run.record["epsilon_is_checked"] is False
+
+
+@pytest.mark.parametrize("records", range(16, 24))
+def test_a_weight_that_is_warmed_up_is_not_taken_for_a_size(records):
+    """It doubles from one check to the next, as small sizes often do."""
+    run = Run((texts() * 3)[-records:], Tagger, batch_size=3, collate_fn=padder())
+    for step in range(1, 9):
+        run.train(lambda *batch, weight=step / 100: weight * next_tokens(*batch))
+    assert run.record["steps"] == 8
+
+
+def test_examples_that_are_packed_into_one_row_count_twice():
+    def pack(records):
+        ids = torch.cat(records)[None]
+        return ids, torch.ones_like(ids)
+
+    run = Run(texts(), Tagger, collate_fn=pack, noise_multiplier=1.0)
+    next_tokens(run.model, *next(run.batches())).backward()
+    with pytest.warns(UserWarning, match="no amplification"):
+        run.optimizer.step()
+    assert run.engine.accountant.history == ((1.0, 1.0, 4),)

@@ -201,3 +201,34 @@ def test_a_loss_that_cannot_be_followed_is_reported():
         with pytest.warns(UserWarning, match="could not follow the loss"):
             run.optimizer.step()
         assert run.record["epsilon_is_checked"] is False
+
+
+@pytest.mark.parametrize("share", [0.3, 0.9])
+def test_shuffled_rows_may_be_equal(share):
+    def loss(m, x, y, k, c):
+        order = torch.randperm(len(x), device=x.device)
+        return F.mse_loss(m(x[order]), y[order])
+
+    data = table(48)
+    data.tensors[0][: int(48 * share)] = 1
+    expected, bound = expected_sum(loss, data)
+    run = Run(data, max_grad_norm=bound)
+    reference.assert_matches(run.train(loss, 3), expected, 1e-5)
+    assert run.record["sampler"] == "poisson"
+
+
+def with_gathered_targets(in_the_loss):
+    def loss(m, x, y, k, c):
+        others = [torch.empty_like(y) for _ in range(2)]
+        torch.distributed.all_gather(others, y[:1].expand_as(y).contiguous())
+        return F.mse_loss(m(x), y + others[1 - torch.distributed.get_rank()] if in_the_loss else y)
+
+    try:
+        Run(table(12), strategy="ddp").train(loss)
+    except UnsupportedModelError as error:
+        return str(error)
+
+
+def test_other_ranks_records_may_be_logged_and_not_trained_on(pool):
+    assert pool.run(2, with_gathered_targets, False) == [None, None]
+    assert all("other records" in error for error in pool.run(2, with_gathered_targets, True))

@@ -207,7 +207,13 @@ def resampled(m, x, y, k, c):
     return F.mse_loss(m(x.repeat_interleave(views, 0)), y.repeat_interleave(views, 0))
 
 
+def refilled(m, x, y, k, c):
+    x[x > 1] = torch.rand_like(x[x > 1])
+    return F.mse_loss(m(x), y)
+
+
 RANDOM = {
+    "refilled": refilled,
     "diffusion": diffusion,
     "several draws": lambda *batch: diffusion(*batch, draws=3),
     "dropout": lambda m, x, y, k, c: F.mse_loss(m(F.dropout(x)), torch.bernoulli(y.sigmoid())),
@@ -300,6 +306,10 @@ UNSOUND = {
         "loss mixes",
     ),
     "balanced": (balanced, "loss mixes"),
+    "imputed": (
+        lambda m, x, y, k, c: m(x.masked_fill(k == 0, x.mean().item())).mean(),
+        "before the model",
+    ),
     "by a root": (lambda m, x, y, k, c: m(x * x.var().item() ** -0.5).mean(), "before the model"),
     "selected": (lambda m, x, y, k, c: squares(m, x, y)[k.bool()].mean(), "loss mixes"),
     "ignored": (lambda m, x, y, k, c: F.cross_entropy(m(x), c, ignore_index=2), "loss mixes"),

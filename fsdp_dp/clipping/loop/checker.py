@@ -11,6 +11,7 @@ from torch import Tensor
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.loop import divisors, faults, loss, widths
+from fsdp_dp.clipping.loop.coverage import Coverage
 from fsdp_dp.clipping.loop.loss import Loss
 from fsdp_dp.clipping.loop.owners import OwnerFinder, Owners
 from fsdp_dp.clipping.loop.reduction import ReductionCheck, Sizes
@@ -33,6 +34,7 @@ class _Marked(NamedTuple):
     owners: Owners
     training: bool
     serves_inputs: bool  # whether an argument needs a gradient
+    resized: bool  # whether its rows have other shapes than in an earlier call like it
 
 
 class Examination(NamedTuple):
@@ -58,6 +60,7 @@ class LoopChecker:
         self._arguments: Any = None  # of the call that is running
         self._calls: weakref.WeakKeyDictionary[Call, _Marked] = weakref.WeakKeyDictionary()
         self._adopted: list[weakref.ref[Tensor]] = []
+        self._coverage = Coverage(recorder.axes.batch_first)
         self.checks = 0  # how many losses were checked
 
     def strip(self, arguments: Any) -> Any:
@@ -91,7 +94,8 @@ class LoopChecker:
                 self._adopt(tensors, call.examples)
             serves_inputs = any(tensor.requires_grad for tensor in tensors)
             training = self._recorder.model.training
-            self._calls[call] = _Marked(node, slots, owners, training, serves_inputs)
+            resized = call.examples > 1 and self._coverage.is_resized(node, tensors, call.examples)
+            self._calls[call] = _Marked(node, slots, owners, training, serves_inputs, resized)
         return map_tensors(lambda tensor: views.get(id(tensor), tensor), output)
 
     def examples_in(self, call: Call) -> int:
@@ -126,9 +130,9 @@ class LoopChecker:
             due = due or (owners.examples is None and divisors.look_unequal(found))
             if due and rows > 1 and (owners.layout is None or rows > owners.layout.rows):
                 width_check = widths.WidthCheck.prepare(found)
-                record.has_gaps = width_check is None and _is_padded(owners)
                 check = functools.partial(self._check_loss, record, found, key, sizes, width_check)
                 backward.afterwards.append(check)
+        record.has_gaps |= not _is_padded(owners) and any(each.resized for each in marked)
         if record.training and not record.serves_inputs:  # so it is for nothing but the step
             backward.afterwards.append(lambda: refuse(record.fault) if record.fault else None)
         return Examination(record, owners, width_check)
@@ -212,10 +216,15 @@ class LoopChecker:
             or record.fault
             or (width_check.run_loss() if width_check else None)
         )
+        again = False
+        if _is_padded(found.owners):
+            complete = width_check is not None and width_check.complete
+            again, gave_up = self._coverage.note(found.value.node.signature, complete)
+            record.has_gaps |= gave_up
         if not replay.gradients.all_reached or loss.has_unfollowed_terms(replay):
             record.unchecked = faults.NOT_FOLLOWED + quoted([found.value.node.line])
         self._variety.watch(upstream([found.value.node]), found.owners.origins)
-        if record.fault:
+        if record.fault or again:
             self._schedule.start_over(key)
         else:
             self._schedule.done(key)
@@ -231,9 +240,9 @@ def _joint(calls: Sequence[_Marked]) -> Owners:
         return Owners(origins)
     first = followed[0]
     for other in followed[1:]:
-        if other.origins != first.origins or list(other.examples or ()) != list(
-            first.examples or ()
-        ):
+        pairs = enumerate(zip(first.examples or (), other.examples or (), strict=True))
+        differing = {row for row, (a, b) in pairs if a != b}
+        if other.origins != first.origins or differing - first.guessed - other.guessed:
             lines = quoted(call.node.line for call in reversed(calls))
             return Owners(origins, fault=faults.CALLS_DIFFER + lines)
     return first

@@ -15,9 +15,9 @@ LOSS_MIXES = (
     "last. The private criterion, fsdp_dp.language_model_loss and fsdp_dp.classification_loss do."
 )
 OTHER_RECORDS = (
-    "the step depends on other records than each example's own: on an earlier batch, or on a "
-    "statistic that the collate function took of this one. Queues of negatives, running averages "
-    "and a mean taken over the private loader do that. Use constants from public data."
+    "the step depends on other records than each example's own: on an earlier batch, on other "
+    "ranks', or on a statistic that the collate function took. Queues of negatives, all_gather, "
+    "running averages and a mean over the private loader do that. Use constants from public data."
 )
 CALLS_DIFFER = (
     "one loss depends on calls of the model whose rows belong to different examples, which would "
@@ -45,4 +45,8 @@ LOSS_SEES_PADDING = (
     f"a record's loss depends on how far it is padded, {_PADDING}. Pad on the right, leave the "
     "padding out of the loss, and divide each example's loss by the count of its own labels, or "
     "pad every record to one fixed length."
+)
+RAN_UNPADDED = (
+    "The engine ran the model on a short record, padded and not, to see whether it depends on the "
+    "padding. Pad every record to one fixed length, or let the model take the shortest alone."
 )

@@ -96,7 +96,8 @@ class LossReplay(Replacing):
 def check(loss: Loss) -> tuple[str | None, LossReplay]:
     """Return why the loss is refused, if it is, and the replay that has replaced the outputs."""
     origins = sorted(loss.value.node.origins - {MANY}, key=lambda origin: origin.number)
-    if (examples := loss.owners.examples) is not None:
+    examples = None if loss.owners.guessed else loss.owners.examples
+    if examples is not None:
         own = loss.owners.origins
         origins = [*own, *(origin for origin in origins if origin not in own and not origin.over)]
         total = sum(origin.size for origin in origins)

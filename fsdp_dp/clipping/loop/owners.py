@@ -1,5 +1,6 @@
 """Finds out which example each row of the model's input was made from."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from fsdp_dp.privacy.sampling.passes import NOBODY
 from fsdp_dp.trees import tensors_in
 
 _EVIDENCE = 8  # examples, before a layout is believed. Few can be in order by chance.
+_DONORS = 6  # that are tried for an example, which may equal the one that replaces it
 _TOLERANCE = 2e-6  # so that mixup is seen whatever its weight
 
 
@@ -29,6 +31,7 @@ class Owners(NamedTuple):
     examples: Sequence[int] | None = None  # None if the rows could not be followed
     layout: Layout | None = None  # if they hold all examples, equally often and in order
     fault: str | None = None
+    guessed: frozenset[int] = frozenset()  # the rows that are too alike to be told apart
 
 
 @dataclass
@@ -100,25 +103,32 @@ class OwnerFinder:
         replay = Replacing(
             refs, call.operands, origins, sorts=sorts_before([call]), tolerance=_TOLERANCE
         )
-        try:
-            found = replay.find_codes(look, rows, differentiable=False)
-        except (LookupError, AttributeError):  # an argument could not be made again
-            return Owners(origins)
-        if not replay.complete:
-            return Owners(origins)
-        codes = torch.zeros(rows, dtype=torch.long, device="cpu")
-        for own in found:
-            codes |= own
-        if not replay.fit_one_example(codes).all():
-            lines = replay.lines(replay.merges(), call)
-            return Owners(origins, fault=faults.INPUT_MIXES + lines)
-        if not codes.any():
-            return Owners(origins)
-        foreign = replay.moved_by_other_records(rows)
-        if codes[foreign].any():
-            fault = faults.OTHER_RECORDS + replay.lines(replay.foreign(), call)
-            return Owners(origins, fault=fault)
-        return _owners(codes, replay.codes, origins, bool(foreign.any()))
+        codes, owners = torch.zeros(rows, dtype=torch.long, device="cpu"), Owners(origins)
+        for seed in range(_DONORS):
+            replay.donors = seed
+            try:
+                found = replay.find_codes(look, rows, differentiable=False)
+            except (LookupError, AttributeError):  # an argument could not be made again
+                break
+            if not replay.complete:
+                break
+            codes = functools.reduce(torch.bitwise_or, found, codes)
+            owners = _conclude(replay, call, codes, origins)
+            if owners.examples is None or owners.layout or codes.all():
+                break
+        return owners
+
+
+def _conclude(replay: Replacing, call: Node, codes: Tensor, origins: tuple[Origin, ...]) -> Owners:
+    """Return the owners of rows that moved in these rounds of the `replay`."""
+    if not replay.fit_one_example(codes).all():
+        return Owners(origins, fault=faults.INPUT_MIXES + replay.lines(replay.merges(), call))
+    if not codes.any():
+        return Owners(origins)
+    foreign = replay.moved_by_other_records(len(codes))
+    if codes[foreign].any():
+        return Owners(origins, fault=faults.OTHER_RECORDS + replay.lines(replay.foreign(), call))
+    return _owners(codes, replay.codes, origins, bool(foreign.any()))
 
 
 def _original_of(tensor: Tensor, nodes: Sequence[Node]) -> Ref | None:
@@ -151,7 +161,9 @@ def _owners(rows: Tensor, examples: Tensor, origins: tuple[Origin, ...], foreign
     found = [numbers.get(code, NOBODY) for code in rows.tolist()]
     missing = sorted(set(numbers.values()).difference(found))
     if regular and each == 1 and found.count(NOBODY) == len(missing):
+        guessed = [row for row, owner in enumerate(found) if owner == NOBODY]
         found = [missing.pop() if owner == NOBODY else owner for owner in found]
+        return Owners(origins, found, guessed=frozenset(guessed if len(guessed) > 1 else ()))
     return Owners(origins, found)
 
 

@@ -42,9 +42,25 @@ class Sizes(NamedTuple):
 
 
 class _Powers(NamedTuple):
+    """A factor is the product of the sizes to these powers, and a constant."""
+
     rows: float
     examples: int
     width: int
+    shift: int  # that is added to the width
+
+    def of(self, sizes: Sizes) -> float:
+        width = max(sizes.width + self.shift, 1)
+        return float(sizes.rows**self.rows * sizes.examples**self.examples * width**self.width)
+
+
+_ALL_POWERS = [
+    _Powers(*powers)
+    for powers in itertools.product(
+        (0, -1, 1, -2, 2, -0.5, 0.5), (0, -1, 1), (0, -1), (0, -1, -2, 1)
+    )
+]
+_COMPARISONS = 3  # that must agree, as a weight that is warmed up may fit one by chance
 
 
 class _Term(NamedTuple):
@@ -56,8 +72,13 @@ class _Term(NamedTuple):
 
 @dataclass
 class _Seen:
+    """The first check of a loss, and what the later ones have shown."""
+
     sizes: Sizes
-    factors: list[float]
+    terms: list[_Term]
+    powers: list[list[_Powers]]  # for each term, those that fit all checks
+    comparisons: int = 0  # at other sizes
+    suspect: bool = False  # whether only wrong powers fit a term
     varied: set[str] = field(default_factory=set)  # the sizes that later checks have changed
 
 
@@ -69,9 +90,10 @@ class ReductionCheck:
         self._seen: dict[Hashable, _Seen] = {}
 
     def awaits(self, key: Hashable, sizes: Sizes) -> bool:
-        """Tell whether a size differs that was the same in all checks of this loss."""
-        seen = self._seen.get(key)
-        return seen is not None and not sizes.differ(seen.sizes) <= seen.varied
+        """Tell whether a size differs that was the same in all checks, or may settle a doubt."""
+        if (seen := self._seen.get(key)) is None:
+            return False
+        return bool(sizes.differ(seen.sizes) - (set() if seen.suspect else seen.varied))
 
     def run(
         self, key: Hashable, sizes: Sizes, loss: Loss, replay: LossReplay, drawn: bool
@@ -80,20 +102,37 @@ class ReductionCheck:
         origins = loss.value.node.origins
         size_was_read = not origins or any(origin.size_was_read for origin in origins)
         terms = _Terms(loss, replay, size_was_read).find(self._reduction)
-        seen = self._seen.setdefault(key, _Seen(sizes, [term.factor for term in terms]))
-        for term, earlier in zip(terms, seen.factors, strict=False):
-            powers = _powers(term.factor / earlier, seen.sizes, sizes, term.power)
-            if powers.width:
-                return faults.LOSS_SEES_PADDING + quoted([term.node.line])
+        for term in terms:
             counted = _counts_rows(term.factor, loss.rows) or (
                 size_was_read and _may_count(term, _examples_in(loss))
             )
-            constant = term.power and (abs(term.factor) == 1 or not counted)
-            if drawn and (constant or powers.rows != term.power or powers.examples):
-                message = faults.WRONG_REDUCTION.format(reduction=self._reduction)
-                return message + quoted([term.node.line, loss.value.node.line])
+            if drawn and term.power and (abs(term.factor) == 1 or not counted):
+                return self._wrong_reduction(term, loss)
+        seen = self._seen.setdefault(key, _Seen(sizes, terms, [_ALL_POWERS] * len(terms)))
+        seen.comparisons += sizes != seen.sizes
         seen.varied |= sizes.differ(seen.sizes)
+        seen.suspect = False
+        for place, (term, first) in enumerate(zip(terms, seen.terms, strict=False)):
+            ratio = term.factor / first.factor
+            fitting = seen.powers[place] = [
+                powers
+                for powers in seen.powers[place]
+                if math.isclose(ratio, powers.of(sizes) / powers.of(seen.sizes), rel_tol=1e-6)
+            ]
+            blind = [powers for powers in fitting if not powers.width]
+            sound = [p for p in blind if not drawn or (p.rows, p.examples) == (term.power, 0)]
+            if sound or not fitting:
+                continue
+            seen.suspect = True
+            plain = size_was_read and _are_sizes(term, first, sizes, seen.sizes)
+            if plain or seen.comparisons >= _COMPARISONS:
+                padding = faults.LOSS_SEES_PADDING + quoted([term.node.line])
+                return self._wrong_reduction(term, loss) if blind else padding
         return None
+
+    def _wrong_reduction(self, term: _Term, loss: Loss) -> str:
+        message = faults.WRONG_REDUCTION.format(reduction=self._reduction)
+        return message + quoted([term.node.line, loss.value.node.line])
 
 
 class _Terms:
@@ -190,15 +229,17 @@ def _may_count(term: _Term, sizes: list[int]) -> bool:
     return len(integers) < len(term.numbers) and {*shape[:1], shape.numel()}.isdisjoint(integers)
 
 
-def _powers(ratio: float, before: Sizes, now: Sizes, expected: int) -> _Powers:
-    """Return the powers of the sizes that explain a factor's `ratio`: the expected, if none do."""
-    rows, examples = now.rows / before.rows, now.examples / before.examples
-    of_rows = expected, 0, -1, 1, -2, 2, -0.5, 0.5
-    candidates = itertools.product((0, -1), (0, -1, 1), of_rows, (0, -1, -2, 1))
-    for by_width, by_examples, by_rows, shift in candidates:
-        width = max(now.width + shift, 1) / max(before.width + shift, 1)
-        if math.isclose(
-            ratio, rows**by_rows * examples**by_examples * width**by_width, rel_tol=1e-6
-        ):
-            return _Powers(by_rows, by_examples, by_width)
-    return _Powers(expected, 0, 0)
+def _are_sizes(term: _Term, first: _Term, now: Sizes, before: Sizes) -> bool:
+    """Tell whether all numbers that differ between two checks are multiples of the same size."""
+
+    def lengths(sizes: Sizes) -> list[int]:
+        return [sizes.rows, sizes.examples, *(sizes.width + shift for shift in (0, -1, -2, 1))]
+
+    pairs = [(a, b) for a, b in zip(lengths(now), lengths(before), strict=True) if min(a, b) > 0]
+    for new, old in zip(term.numbers, first.numbers, strict=False):
+        if type(new) is int and type(old) is int:
+            if new != old and not any(new % a == 0 and new * b == old * a for a, b in pairs):
+                return False
+        elif type(new) is not float or new != old:
+            return False
+    return True

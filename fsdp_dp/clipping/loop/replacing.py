@@ -50,6 +50,7 @@ class Replacing(Replay):
         self._rounds = kept_examples(self.examples, rounds_for(self.examples))
         bits = torch.arange(len(self._rounds), device="cpu")[:, None]
         self.codes = (self._rounds.long() << bits).sum(0)
+        self.donors = 0  # seeds the choice of the example that replaces each
         self._orders: dict[Node, Tensor | None] = dict.fromkeys(sorts)
         self._half = any(r.dtype in HALF for node in self.nodes for r in node.results)
         self._tolerance = max(tolerance, rounding_allowed(True)[0] * self._half)
@@ -139,7 +140,8 @@ class Replacing(Replay):
         layout = origin.collation.findings.layout_of(node.leaf)
         if origin in self._starts and layout and layout.fits(tensor, origin.size) and origin.size:
             start = self._starts[origin]
-            _replace_(layout.by_record(tensor), self._replaced[start : start + origin.size])
+            replaced = self._replaced[start : start + origin.size]
+            _replace_(layout.by_record(tensor), replaced, self.donors)
         return tensor
 
     def forgotten(self, node: Node) -> list[Tensor]:
@@ -158,10 +160,12 @@ class Replacing(Replay):
                 continue
             like = [(a, b) for a, b in pairs if a.shape == b.shape and len(a) == len(result)]
             if moved := [_change(a, b, len(a)) > self._tolerance for a, b in like]:
-                _replace_(result, torch.stack(moved).any(0))
+                _replace_(result, torch.stack(moved).any(0), self.donors)
         return results
 
     def operation(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if _fills_a_selection(node, args):  # whose values would shift with the selected places
+            args = [*args[:2], args[2][:1]]
         result = super().operation(node, args, kwargs)
         if node in self._orders and args[0].dim() == 1:
             found = result if isinstance(result, Tensor) else result[1]
@@ -210,7 +214,7 @@ class Replacing(Replay):
         if self._replaced is None or owners is None or not (tensor.dim() and tensor.numel()):
             return tensor
         if len(tensor) % len(owners) == 0:
-            _replace_(tensor.unflatten(0, (len(owners), -1)), self._replaced[owners])
+            _replace_(tensor.unflatten(0, (len(owners), -1)), self._replaced[owners], self.donors)
         return tensor
 
     def _is_foreign(self, node: Node) -> bool:
@@ -221,9 +225,18 @@ class Replacing(Replay):
         )
 
 
-def _replace_(rows: Tensor, replaced: Tensor) -> None:
+def _fills_a_selection(node: Node, args: Sequence[Any]) -> bool:
+    """Tell whether this is `x[mask] = constants`, with a mask that is made from the data."""
+    if node.name != "setitem" or not isinstance(node.arguments[0][1], Ref):
+        return False
+    values = node.arguments[0][2]
+    has_rows = isinstance(values, Tensor) and values.dim() > args[0].dim() - args[1].dim()
+    return has_rows and args[1].dtype == torch.bool
+
+
+def _replace_(rows: Tensor, replaced: Tensor, seed: int) -> None:
     """Overwrite the `replaced` rows, each always with the same other one."""
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed), device="cpu")
     donors = order.roll(1)[order.argsort()]
     places = replaced.nonzero()[:, 0]
     rows[places.to(rows.device)] = rows[donors[places].to(rows.device)]

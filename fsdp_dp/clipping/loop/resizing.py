@@ -36,7 +36,7 @@ class Variants(NamedTuple):
         (origin,) = loss.owners.origins
         findings: Findings = origin.collation.findings
         nodes = upstream([loss.value.node])
-        if findings.padded is None or any(_holds_lengths(node, origin) for node in nodes):
+        if findings.padded is None or holds_lengths(upstream(loss.calls), origin):
             return None
         pair, alone = findings.padded
         leaves = {node: node.leaf for node in nodes if node.kind is Kind.SOURCE}
@@ -105,7 +105,8 @@ class Resizing(Replay):
         args = [map_leaves(self._slice, value) for value in args]
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
             result = super().operation(node, args, kwargs)
-            if node.name not in _RESHAPES or self._fits(result.shape, node.results[0].shape):
+            wrong = node.name in _RESHAPES and not self._fits(result.shape, node.results[0].shape)
+            if not wrong and not self._is_a_stale_mask(result):
                 return result
         pairs = zip(node.arguments[0], args, strict=True)
         args = [self._constants(given, value) for given, value in pairs]
@@ -124,6 +125,12 @@ class Resizing(Replay):
         pairs = zip(shape, real, strict=True)
         return all(size in (was, self._sizes.get(was)) for size, was in pairs)
 
+    def _is_a_stale_mask(self, result: Any) -> bool:
+        """Tell whether a constant has given a mask the real width, by broadcasting."""
+        is_mask = isinstance(result, Tensor) and result.dtype == torch.bool
+        new = set(self._sizes.values())
+        return is_mask and any(n in self._sizes and n not in new for n in result.shape[1:])
+
     def _constants(self, given: Any, value: Any) -> Any:
         if isinstance(given, tuple | list) and not isinstance(given, torch.Size):
             return type(value)(map(self._constants, given, value))
@@ -140,6 +147,8 @@ class Resizing(Replay):
         if type(value) is int:
             return value if value in self._rows else self._sizes.get(value, value)
         for axis, size in enumerate(value.shape) if isinstance(value, Tensor) else ():
+            if axis == 0 and size in self._rows and size in self._sizes:
+                raise LookupError("the axis may be the examples' or the width")
             wanted = size if axis == 0 and size in self._rows else self._sizes.get(size, size)
             places = torch.arange(wanted, device=value.device)
             places += size - wanted if self._variants.on_the_left else 0
@@ -147,8 +156,12 @@ class Resizing(Replay):
         return value
 
 
-def _holds_lengths(node: Node, origin: Origin) -> bool:
+def holds_lengths(nodes: Sequence[Node], origin: Origin) -> bool:
     """Tell whether a node has constants that may belong to the real records, such as lengths."""
+    return any(_holds_lengths(node, origin) for node in nodes)
+
+
+def _holds_lengths(node: Node, origin: Origin) -> bool:
     if node.kind is Kind.FORGOTTEN:
         return True
     indexes = node.name in ("getitem", "setitem", "gather", "index_select", "scatter", "narrow")
@@ -162,7 +175,7 @@ def _holds_lengths(node: Node, origin: Origin) -> bool:
         return True
     for tensor in tensors_in(node.arguments) if outside or indexes else ():
         if tensor.dim() and len(tensor) == origin.size and (outside or tensor.dtype == torch.long):
-            counts = tensor.dim() == 1 and tensor.tolist() == list(range(origin.size))
+            counts = tensor.flatten().tolist() == list(range(origin.size))
             if not counts and not (tensor == tensor[0]).all():
                 return True
     return False

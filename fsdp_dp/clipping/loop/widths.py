@@ -19,10 +19,10 @@ from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.replay import WithoutDropout
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.loss import Loss, OutputGradients
-from fsdp_dp.clipping.loop.resizing import Resizing, Variants
+from fsdp_dp.clipping.loop.resizing import Resizing, Variants, holds_lengths
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.replay import refs_in
-from fsdp_dp.following.trace import Node
+from fsdp_dp.following.trace import Node, upstream
 from fsdp_dp.precision.dtypes import HALF, widen
 
 Outputs = list[Tensor]  # the first row and the last, of each output that the loss uses
@@ -35,6 +35,7 @@ class WidthCheck:
         self._loss, self._variants, self._arguments = loss, variants, arguments
         self._outputs: dict[Node, tuple[Outputs, list[torch.Size], list[torch.Size]]] = {}
         self._on_the_left = variants.on_the_left
+        self.complete = False  # whether both the model and the loss could be run
 
     @classmethod
     def prepare(cls, loss: Loss) -> "WidthCheck | None":
@@ -49,7 +50,10 @@ class WidthCheck:
                     values = replay.run(differentiable=False)
                 if replay.lost or replay.drew:
                     return None
-                arguments[call].append(replay.resized(call.arguments, values)[0][0])
+                try:
+                    arguments[call].append(replay.resized(call.arguments, values)[0][0])
+                except LookupError:
+                    return None
         return cls(loss, variants, arguments)
 
     def run_model(self, recorder: ForwardRecorder, call: Call, node: Node) -> str | None:
@@ -58,8 +62,15 @@ class WidthCheck:
         for arguments in self._arguments[node]:
             recording = copy.copy(call.recording)
             recording.arguments = recorder.axes.of_arguments(arguments).forth(arguments)
-            with WithoutDropout():
-                outputs = recorder.replay(dataclasses.replace(call, recording=recording)).outputs
+            variant = dataclasses.replace(call, recording=recording)
+            try:
+                with WithoutDropout():
+                    outputs = recorder.replay(variant).outputs
+            except Exception as error:  # such as a kernel that is longer than the record
+                if recorder.layout.sharded or isinstance(error, torch.OutOfMemoryError):
+                    error.add_note(faults.RAN_UNPADDED)
+                    raise
+                return None
             shapes.append([output.shape for output in outputs])
             runs.append([t.unflatten(0, (self._loss.rows, -1))[[0, -1]] for t in outputs])
             random.append(recording.ended_at)
@@ -78,6 +89,8 @@ class WidthCheck:
         """Return a fault if the same outputs get other gradients, or the padding gets any."""
         if self._outputs.keys() != self._loss.calls.keys():
             return None
+        if holds_lengths(upstream([self._loss.value.node]), self._loss.owners.origins[0]):
+            return None
         runs = []
         for bare in (False, True):
             replay = _GivenOutputs(self, self._loss, self._variants, bare)
@@ -89,6 +102,7 @@ class WidthCheck:
                 [widen(g.unflatten(0, (self._loss.rows, -1))[:1].clone()) for g in gradients]
             )
             del gradients
+        self.complete = True
         half = any(r.dtype in HALF for node in replay.nodes for r in node.results)
         for padded, bare_gradient in zip(*runs, strict=True):
             if (cut := self._cut(padded, bare_gradient.shape)) is None:

@@ -385,7 +385,9 @@ class Matcher:
             return copies  # the others are generated
         # Every row beyond one for each example may be a copy of the same.
         size = self.waiting[0].size if self.waiting else self.latest.size
-        return copies + sum(max(p.size - max(size, 1), 0) for p in passes)
+        copies += sum(max(p.size - max(size, 1), 0) for p in passes)
+        # A row that all examples are packed into is replaced by another, which moves twice as far.
+        return copies + sum(p.size == 1 < size and bool(p.origins) for p in passes)
 
 
 def _not_the_next(rows: int) -> RuntimeError:

@@ -1,0 +1,38 @@
+"""Notices where padding has gone unchecked, which the privacy record then says."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.following.tensor import plain
+from fsdp_dp.following.trace import Node
+
+_ATTEMPTS = 3  # as one fails where a batch's size happens to equal its width
+
+
+class Coverage:
+    def __init__(self, batch_first: bool) -> None:
+        self._axis = 0 if batch_first else 1
+        self._shapes: dict[tuple[int, int], torch.Size] = {}
+        self._checked: set[int] = set()  # the signatures of losses, as are the next keys
+        self._failures: Counter[int] = Counter()
+
+    def is_resized(self, call: Node, tensors: Sequence[Tensor], rows: int) -> bool:
+        """Tell whether an argument's rows have another shape than in the first such call."""
+        resized, axis = False, self._axis
+        for place, shape in enumerate(plain(tensor).shape for tensor in tensors):
+            if shape[axis : axis + 1] == (rows,):
+                own = shape[:axis] + shape[axis + 1 :]
+                resized |= self._shapes.setdefault((call.inputs, place), own) != own
+        return resized
+
+    def note(self, loss: int, complete: bool) -> tuple[bool, bool]:
+        """Note a check of the padding. Return whether to try again, and whether to give up."""
+        if complete:
+            self._checked.add(loss)
+        if loss in self._checked:
+            return False, False
+        self._failures[loss] += 1
+        return self._failures[loss] < _ATTEMPTS, self._failures[loss] >= _ATTEMPTS
