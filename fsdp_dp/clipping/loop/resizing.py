@@ -48,17 +48,19 @@ class Variants(NamedTuple):
             for leaf, way in layouts.items()
         }
         # The collate function may have sorted the two.
-        short, left = max(
-            itertools.product((0, 1), (False, True)),
-            key=lambda way: sum(_alike(two[way[0]], own, way[1]) for two, own in rows.values()),
-        )
+        fits = {
+            (row, left): sum(_alike(two[row], own, left) for two, own in rows.values())
+            for row, left in itertools.product((0, 1), (False, True))
+            if all(_is_padded(two[row], own, left) for two, own in rows.values())
+        }
+        if not fits:
+            return None
+        short, left = max(fits, key=fits.__getitem__)
         sources = {}
         for node, leaf in leaves.items():
             both = pair[leaf], alone[leaf]
             if leaf in layouts:
                 padded, own = rows[leaf][0][short], rows[leaf][1]
-                if padded.shape != own.shape and not _is_padded(padded, own, left):
-                    return None
                 both = (
                     _repeated(padded, layouts[leaf], origin.size),
                     _repeated(padded[_cut(padded, own, left)], layouts[leaf], origin.size),
@@ -147,8 +149,8 @@ class Resizing(Replay):
         if type(value) is int:
             return value if value in self._rows else self._sizes.get(value, value)
         for axis, size in enumerate(value.shape) if isinstance(value, Tensor) else ():
-            if axis == 0 and size in self._rows and size in self._sizes:
-                raise LookupError("the axis may be the examples' or the width")
+            if value.shape == (size, size) and size in self._rows and size in self._sizes:
+                raise LookupError("the first axis may be the examples' or the width")
             wanted = size if axis == 0 and size in self._rows else self._sizes.get(size, size)
             places = torch.arange(wanted, device=value.device)
             places += size - wanted if self._variants.on_the_left else 0
@@ -193,15 +195,13 @@ def _fits_in(padded: Tensor, alone: Tensor) -> bool:
 
 def _alike(padded: Tensor, alone: Tensor, left: bool) -> float:
     """Return the share of a record's values that are the same with that padding."""
-    if not _fits_in(padded, alone):
-        return 0.0
     return float((padded[_cut(padded, alone, left)] == alone).float().mean().nan_to_num(0))
 
 
 def _is_padded(padded: Tensor, alone: Tensor, left: bool) -> bool:
     """Tell whether that side is padding. Labels that are drawn at random show it by its values."""
-    if not _fits_in(padded, alone):
-        return False
+    if padded.shape == alone.shape or not _fits_in(padded, alone):
+        return padded.shape == alone.shape
     beyond = torch.ones_like(padded, dtype=torch.bool)
     beyond[_cut(padded, alone, left)] = False
     rest = padded[beyond]
