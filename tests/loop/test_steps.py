@@ -183,6 +183,13 @@ def test_the_opt_out_shows_in_the_record():
     assert any("was not checked" in note for note in run.record["notes"])
 
 
+def test_a_batch_that_cannot_be_followed_is_logged_once(caplog):
+    Run(table()).train(SOUND["plain"], 3)
+    assert not caplog.records
+    Run(table()).train(SOUND["NumPy"], 3)
+    assert ["could not check all" in record.message for record in caplog.records] == [True]
+
+
 def test_a_loss_that_cannot_be_followed_is_reported():
     class Outside(torch.autograd.Function):
         @staticmethod

@@ -1,6 +1,7 @@
 """Charges each step for the batches that it used."""
 
 import hashlib
+import logging
 import math
 import warnings
 from collections import Counter
@@ -13,6 +14,13 @@ from fsdp_dp.privacy.accounting.target import Target
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.sampling.epochs import Epochs
 from fsdp_dp.privacy.sampling.matching import Epoch, Matcher, MicroBatch, Step
+
+_GAPS = (
+    "fsdp_dp could not check all of this loop, so ε holds only if each record's gradient is its "
+    "own, and the privacy record says so. To have it checked, tokenize, pad and augment in the "
+    "data set or the collate function, return tensors with a row for each record, and keep to "
+    "torch operations on the whole batch in the loop. Or test the step with fsdp_dp.verify."
+)
 
 
 class Tally(NamedTuple):
@@ -162,6 +170,8 @@ class Ledger:
                 f"dropped. Whether that happens may depend on the data.{price} Retry the batch, "
                 "whole or in pieces, or lower max_physical_batch_size."
             )
+        if step.has_gaps and not messages and UNCHECKED not in self.account.caveats:
+            logging.getLogger("fsdp_dp").warning(_GAPS)  # no warning, as the loop may be sound
         if total.unknown:
             messages.append(
                 "This step is charged with no amplification, which costs far more ε, as "
