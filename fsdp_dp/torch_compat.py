@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils import worker
 from torch.utils.hooks import RemovableHandle
 
 # What `pack_padded_sequence` and `F.grouped_mm` come down to.
@@ -60,6 +61,11 @@ class RandomOperations(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._handle(func, args, kwargs or {})
         return func(*args, **kwargs or {})
+
+
+def act_as_worker(dataset: Any, workers: int) -> None:
+    """Make `get_worker_info` describe this process as the first of a loader's workers."""
+    worker._worker_info = worker.WorkerInfo(id=0, num_workers=workers, seed=0, dataset=dataset)
 
 
 def version(tensor: Tensor) -> int:

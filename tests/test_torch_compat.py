@@ -24,6 +24,13 @@ def test_version_counts_writes_through_views():
     assert torch_compat.version(tensor) > before
 
 
+def test_a_process_can_act_as_a_worker(monkeypatch):
+    monkeypatch.setattr(torch_compat.worker, "_worker_info", None)
+    torch_compat.act_as_worker("data", 3)
+    info = torch.utils.data.get_worker_info()
+    assert (info.id, info.num_workers, info.dataset) == (0, 3, "data")
+
+
 def count_in_the_store():
     torch_compat.store_of(None).add("count", 1)
     dist.barrier()

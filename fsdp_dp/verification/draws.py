@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping import checks, gradients, loop
-from fsdp_dp.following.collate import Collation
 from fsdp_dp.following.replay import Replay
+from fsdp_dp.following.study import Collation
 from fsdp_dp.random_state import RandomState
 from fsdp_dp.trees import map_tensors
 

@@ -116,6 +116,7 @@ class LoopChecker:
         latest = self._ledger.matcher.latest
         collation = latest.collation.findings if latest else Findings()
         record.fault, record.unchecked = collation.fault or owners.fault, collation.unchecked
+        record.has_gaps = collation.has_gaps
         if (backward := TRACE.backward) is None:
             record.unchecked = faults.NOT_FOLLOWED + quoted([marked[0].node.line])
             return Examination(record, owners)
@@ -162,8 +163,9 @@ class LoopChecker:
             fresh = [origin for origin in node.origins if not origin.over]
             origin = max(fresh, key=lambda origin: origin.number, default=latest)
             self._generation += self._variety.grows_with(origin)
-            if self._schedule.wanted(key := ("collate", self._generation)):
-                origin.collation.study(origin.indices)
+            key, step = ("collate", self._generation), self._schedule.step
+            if self._schedule.wanted(key) or origin.collation.is_stale(origin, step):
+                origin.collation.study(origin, step)
                 if not origin.collation.findings.fault:
                     self._schedule.done(key)
         with torch.no_grad():

@@ -13,6 +13,7 @@ from torch import Tensor
 from fsdp_dp.clipping.checks.mixing import rounding_allowed
 from fsdp_dp.clipping.checks.rounds import kept_examples, rounds_for
 from fsdp_dp.following import operations as ops
+from fsdp_dp.following.collate import Layout, may_index
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.replay import Replay, Values
 from fsdp_dp.following.trace import Kind, Node, Origin, Ref
@@ -137,11 +138,17 @@ class Replacing(Replay):
         if not node.origins:
             return self._replace_owned(tensor)
         (origin,) = node.origins
-        layout = origin.collation.findings.layout_of(node.leaf)
-        if origin in self._starts and layout and layout.fits(tensor, origin.size) and origin.size:
-            start = self._starts[origin]
-            replaced = self._replaced[start : start + origin.size]
-            _replace_(layout.by_record(tensor), replaced, self.donors)
+        if origin not in self._starts or not origin.size:
+            return tensor
+        replaced = self._replaced[self._starts[origin] :][: origin.size]
+        findings = origin.collation.findings
+        found = findings.locate(node.leaf, origin.size, len(origin.sources))
+        if isinstance(found, Layout) and found.fits(tensor, origin.size):
+            _replace_(found.by_record(tensor), replaced, self.donors)
+        elif isinstance(found, list) and not (findings.ragged and may_index(tensor)):
+            leaves = torch.tensor(found, device="cpu")
+            _replace_(leaves, replaced, self.donors)
+            _fill_(tensor, origin.sources[int(leaves[found.index(node.leaf)])]())
         return tensor
 
     def forgotten(self, node: Node) -> list[Tensor]:
@@ -240,6 +247,13 @@ def _replace_(rows: Tensor, replaced: Tensor, seed: int) -> None:
     donors = order.roll(1)[order.argsort()]
     places = replaced.nonzero()[:, 0]
     rows[places.to(rows.device)] = rows[donors[places].to(rows.device)]
+
+
+def _fill_(tensor: Tensor, donor: Node | None) -> None:
+    """Give a record's own tensor the values of another's, repeated or cut to its size."""
+    if donor is not None and donor.values and len(values := donor.values[0].flatten()):
+        places = torch.arange(tensor.numel(), device=values.device) % len(values)
+        tensor.copy_(values[places].view(tensor.shape))
 
 
 def _disturbed(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from fsdp_dp.following.batches import follow
-from fsdp_dp.following.collate import Collation
+from fsdp_dp.following.study import Collation
 from fsdp_dp.following.trace import Origin
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.keys import Key
@@ -68,7 +68,7 @@ class PrivateLoader(DataLoader[Any]):
         self.least_parts = 1  # micro-batches in a draw
         self._worker_key = worker_key
         self._newest: Epoch | None = None
-        self._collation = Collation(original.dataset, original.collate_fn)
+        self._collation = Collation(original)
 
     @property
     def sample_rate(self) -> float | None:
@@ -85,6 +85,7 @@ class PrivateLoader(DataLoader[Any]):
         """Yield an epoch. With a `length`, cut its draws finer to give so many micro-batches."""
         epoch = self._ledger.unfinished or Epoch(self._sampler.choose_order())
         self._ledger.unfinished, start = None, epoch.start
+        self._collation.begin_epoch()
         try:
             while start < len(self):
                 start = yield from self._read(epoch, start, 0 if start else length or 0)

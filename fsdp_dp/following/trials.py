@@ -1,0 +1,255 @@
+"""Finds out what a collate function does, by calling it with records replaced."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from fsdp_dp.following.batching import Batch, Batching, fetches_batches, listed
+from fsdp_dp.following.collate import Findings, Layout, Padded, Shapes, may_index
+from fsdp_dp.following.comparisons import RECORDS, Comparison, Fields, best_layouts, compare, digest
+from fsdp_dp.following.lines import quoted
+from fsdp_dp.following.replay import leaves_of
+
+_OF_THE_BATCH, _OF_THE_REST = 48, 8  # records that are looked at
+_SEEDS = 12  # for a function that draws random numbers, and may mix only now and then
+_SEEDS_TO_REFUSE, _REPEATS_TO_REFUSE = 3 * _SEEDS, 8
+_NEARLY_ALL = 0.9
+
+
+class _Trial(NamedTuple):
+    """Two `batches` of indices that differ at one `place`, and were made under one `seed`."""
+
+    seed: int
+    batches: tuple[list[int], list[int]]
+    place: int
+    in_step: bool  # whether the generators ended in the same state
+    change: Comparison
+
+
+class _UnknownFields(Exception):
+    """A batch's tensors cannot be told apart, as their number depends on what the records hold."""
+
+
+def study(batching: Batching, indices: Sequence[int], shapes: Shapes, number: int) -> Findings:
+    """Try records of the batch with these `indices` and `shapes`, under seeds of this `number`."""
+    try:
+        return _Study(batching, indices, number * _SEEDS_TO_REFUSE).findings(shapes)
+    except _UnknownFields:
+        return Findings({}, has_gaps=True)
+
+
+class _Study:
+    def __init__(self, batching: Batching, indices: Sequence[int], first_seed: int) -> None:
+        self._batching, self._indices, self._first_seed = batching, indices, first_seed
+        size = len(batching.dataset)
+        others = (number * size // _OF_THE_REST for number in range(_OF_THE_REST))
+        self._chosen = list(dict.fromkeys([*indices[:_OF_THE_BATCH], *others]))
+        two, four = (self._make(self._chosen[:1] * copies) for copies in (2, 4))
+        self._has_numbers = any(map(_is_number, leaves_of(two.tree)))
+        self._of_tensors = listed(two.tree, four.tree, arrays=False)
+        self._listed = self._of_tensors + listed(two.tree, four.tree, arrays=True)
+        self._four = self._fields(four, 4)
+        self._twice: dict[int, list[list[torch.Size]]] = {}  # the shapes in each field, by record
+        self._sizes: dict[int, int] = {}
+        self._prints: dict[int, bytes] = {}
+        for index in self._chosen:
+            self._measure(index)
+        self._trials: list[_Trial] = []
+        self._seeds = 0  # that were tried
+        self._unsteady: set[int] = set()  # the fields that do not repeat under a seed
+        self._draws = self._sorts = False
+
+    def findings(self, shapes: Shapes) -> Findings:
+        explained = self._explains(shapes)
+        layouts, ragged = self._layouts()
+        self._try(layouts, _SEEDS)
+        chosen, mixed = self._judge(layouts)
+        if self._verdict(mixed)[0]:
+            self._try(layouts, _SEEDS_TO_REFUSE)
+            chosen, mixed = self._judge(layouts)
+        while self._verdict(mixed)[0] and not self._repeats(mixed[0], layouts):
+            chosen, mixed = self._judge(layouts)
+        mixes, is_open = self._verdict(mixed)
+        padded = None
+        if not ragged and not any(self._listed) and len(set(self._sizes.values())) > 1:
+            padded, cuts = self._padded()
+            mixes |= cuts
+        in_step = [trial.change for trial in self._trials if trial.in_step]
+        shared = {field for change in in_step for field in change.shared} - self._unsteady
+        if ragged or (self._draws and self._sorts):
+            shared = set()
+        never_compared = set(chosen).intersection(*(t.change.resized for t in self._trials))
+        return Findings(
+            chosen,
+            frozenset(field for field in shared if not any(self._listed[:field])),
+            padded,
+            self._has_numbers,
+            self._fault() if mixes else None,
+            has_gaps=bool(ragged or is_open or not explained or self._unsteady or never_compared),
+            ragged=ragged,
+            listed=tuple(self._of_tensors) if any(self._of_tensors) else (),
+        )
+
+    def _layouts(self) -> tuple[dict[int, Layout], bool]:
+        """Return the layouts, and whether the size of a record's part depends on what it holds."""
+        layouts, ragged, counts = {}, False, []
+        for field, four in enumerate(self._four):
+            shapes = [twice[field] for twice in self._twice.values()]
+            if isinstance(four, list):
+                layouts[field] = Layout()
+                ragged |= any(own != shapes[0] for own in shapes)
+                continue
+            (two,) = shapes[0]
+            grown = [axis for axis, size in enumerate(two) if four.shape[axis] != size]
+            if len(grown) == 1 and four.shape[axis := grown[0]] == 2 * two[axis]:
+                if any(own[axis] != two[axis] for (own,) in shapes):
+                    ragged = True
+                else:
+                    layouts[field] = Layout(axis, two[axis] // 2)
+            if may_index(four):
+                counts.append(field)
+        return {f: way for f, way in layouts.items() if not (ragged and f in counts)}, ragged
+
+    def _explains(self, shapes: Shapes) -> bool:
+        """Tell whether the records account for the real batch's widths, with more if need be."""
+        known = Findings(self._layouts()[0], listed=tuple(self._listed))
+        own = {field: found[0] for field, found in enumerate(self._twice[self._chosen[0]])}
+        is_usual = known.widths(shapes, len(self._indices)) <= known.widths(own, 2)
+        if is_usual or len(set(self._sizes.values())) > 1:
+            return True
+        for index in self._indices[_OF_THE_BATCH:]:
+            self._measure(index)
+            if self._sizes[index] != self._sizes[self._chosen[0]]:
+                self._chosen.append(index)
+                return True
+            self._batching.forget(index)
+        return False
+
+    def _try(self, layouts: dict[int, Layout], seeds: int) -> None:
+        """Replace one record after another, under so many `seeds` if numbers are drawn."""
+        chosen, long = self._chosen, max(self._chosen, key=self._sizes.__getitem__)
+        while self._seeds < seeds and (self._draws or not self._seeds):
+            seed, self._seeds = self._seeds, self._seeds + 1
+            # The longest is there twice, so that the width stays.
+            batch = [long, *(chosen[(seed + n) % len(chosen)] for n in range(RECORDS - 2)), long]
+            before = self._make(batch, seed)
+            self._draws |= bool(before.drawn)
+            self._note_unsteady(before, self._make(batch, seed))
+            if before.drawn and self._prints[batch[1]] != self._prints[batch[2]]:
+                swapped = self._make([batch[0], batch[2], batch[1], *batch[3:]], seed)
+                self._sorts |= digest(before.leaves) == digest(swapped.leaves)
+            for place in range(RECORDS):
+                other = chosen[(chosen.index(batch[place]) + RECORDS // 2) % len(chosen)]
+                changed = [*batch[:place], other, *batch[place + 1 :]]
+                after = self._make(changed, seed)
+                change = compare(self._fields(before), self._fields(after), layouts)
+                in_step = before.drawn == after.drawn
+                self._trials.append(_Trial(seed, (batch, changed), place, in_step, change))
+
+    def _judge(self, layouts: dict[int, Layout]) -> tuple[dict[int, Layout], list[_Trial]]:
+        """Return the best layouts, and the trials in which other records changed."""
+        orders = {field for trial in self._trials for field in trial.change.orders}
+        layouts = {field: layout for field, layout in layouts.items() if field not in orders}
+        in_step = [trial.change for trial in self._trials if trial.in_step]
+        chosen = best_layouts(in_step, layouts, self._unsteady)
+        steady = {field: way for field, way in chosen.items() if field not in self._unsteady}
+        return chosen, [trial for trial in self._trials if trial.change.mixes(steady)]
+
+    def _repeats(self, trial: _Trial, layouts: dict[int, Layout]) -> bool:
+        """Tell whether a trial always comes out the same, but for the known unsteady fields."""
+        known, first = len(self._unsteady), trial.change.columns
+        for _ in range(_REPEATS_TO_REFUSE):
+            before, after = (self._fields(self._make(batch, trial.seed)) for batch in trial.batches)
+            again = compare(before, after, layouts).columns
+            self._unsteady |= {way[0] for way in first | again if first.get(way) != again.get(way)}
+        return len(self._unsteady) == known
+
+    def _verdict(self, mixed: list[_Trial]) -> tuple[bool, bool]:
+        """Tell whether the function mixes records, and whether that is left open.
+
+        A record's rows also change if it gets other random numbers. That happens where the records
+        are sorted, and where a record decides how many are drawn, as `random.randint` lets it. The
+        generators may end in step even then, by chance. But the last record comes too late for it.
+        """
+        if not mixed or (self._draws and self._sorts):
+            return False, bool(mixed)
+        in_step = sum(trial.in_step for trial in self._trials)
+        if in_step == len(self._trials):
+            return True, False
+        if sum(trial.in_step for trial in mixed) >= max(_NEARLY_ALL * in_step, _SEEDS):
+            return True, False
+        return False, any(trial.place == RECORDS - 1 for trial in mixed)
+
+    def _padded(self) -> tuple[Padded, bool]:
+        """Return a short record beside a long one, and whether the long one is cut for it."""
+        size = self._sizes.__getitem__
+        short, long = min(self._chosen, key=size), max(self._chosen, key=size)
+        own = [index for index in self._indices if index in self._sizes]
+        if own and size(longest := max(own, key=size)) > size(short):
+            long = longest  # whose width the loop has run on
+        seeds = range(min(self._seeds, _SEEDS))
+        pairs = [self._make([short, long], seed).leaves for seed in seeds]
+        most = max(map(_size, pairs))
+        cuts = not self._unsteady and all(
+            most < _size(self._make([long] * 2, seed).leaves) for seed in seeds
+        )
+        # Where labels are drawn at random, the short record should get some.
+        return Padded(max(pairs, key=_variety), self._make([short] * 2).leaves), cuts
+
+    def _measure(self, index: int) -> None:
+        batch = self._make([index] * 2)
+        self._twice[index] = [[t.shape for t in _all(field)] for field in self._fields(batch, 2)]
+        self._sizes[index], self._prints[index] = _size(batch.leaves), digest(batch.leaves)
+
+    def _note_unsteady(self, first: Batch, second: Batch) -> None:
+        pairs = enumerate(zip(self._fields(first), self._fields(second), strict=True))
+        self._unsteady |= {field for field, (a, b) in pairs if digest(_all(a)) != digest(_all(b))}
+
+    def _make(self, indices: Sequence[int], seed: int = 0) -> Batch:
+        return self._batching.make(indices, self._first_seed + seed)
+
+    def _fields(self, batch: Batch, records: int = RECORDS) -> Fields:
+        if len(batch.leaves) != sum(each * records or 1 for each in self._listed):
+            raise _UnknownFields
+        leaves = iter(batch.leaves)
+        return [
+            [next(leaves) for _ in range(each * records)] if each else next(leaves)
+            for each in self._listed
+        ]
+
+    def _fault(self) -> str:
+        who, function = "the loader's collate_fn", self._batching.collate
+        if function is default_collate:
+            who, function = "the data set's __getitems__", self._batching.dataset.__getitems__
+        elif fetches_batches(self._batching.dataset):
+            who = f"the data set's __getitems__ or {who}"
+        function = inspect.unwrap(getattr(function, "func", function))
+        code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
+        return (
+            f"{who} mixes examples: replacing one record changed the rows of others, as mixup, "
+            "cutmix, negatives and statistics of the batch do. Make each row from its own record "
+            "alone, with constants that are public."
+            + quoted([code and (code, code.co_firstlineno)])
+        )
+
+
+def _all(field: Tensor | list[Tensor]) -> list[Tensor]:
+    return field if isinstance(field, list) else [field]
+
+
+def _size(tensors: list[Tensor]) -> int:
+    return sum(map(Tensor.numel, tensors))
+
+
+def _variety(pair: list[Tensor]) -> int:
+    """Return the number of distinct values in the poorer row, summed over the tensors."""
+    return sum(min(len(row.unique()) for row in t) for t in pair if t.shape[:1] == (2,))
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, int | float | np.ndarray | np.number)
