@@ -40,6 +40,7 @@ def fine_tune(pool, folder, kind, config, *overrides, rows=ROWS):
     pool.run(2, run_job, folder, config, *DATA, f"model.name={folder / 'base'}", *overrides)
     before, after = metrics(folder / "out", "eval_loss")
     assert after < before - 0.05
+    assert "epsilon_is_checked" not in json.loads((folder / "out/privacy.json").read_text())
     card = (folder / "out/model/README.md").read_text()
     assert str(folder) not in card
     names = {"folder": folder / "out/model"}

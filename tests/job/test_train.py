@@ -27,6 +27,7 @@ def test_the_quickstart_learns_and_reports_its_epsilon(tmp_path):
     accountant.history = [(privacy["noise_multiplier"], privacy["sample_rate"], 15)]
     assert privacy["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5) - 0.01, abs=0.011)
     assert 2.97 <= privacy["epsilon"] <= 3
+    assert "epsilon_is_checked" not in privacy
     assert "step 15/15" in output
     assert 0 <= float(re.findall(r"epsilon = (\S+)", output)[-1]) - privacy["epsilon"] < 0.001
     shape = json.loads((folder / "model/config.json").read_text())
