@@ -1,8 +1,10 @@
 """The set of ranks that train one model, and the small messages between them."""
 
+import atexit
 import functools
 import hashlib
 import os
+import time
 from dataclasses import dataclass
 
 import torch
@@ -61,7 +63,10 @@ class Ranks:
     def groups(self) -> list[dist.ProcessGroup]:
         """The groups over which a collective must run, in turn, to span all ranks."""
         axes = (self.shards, self.replicas)
-        return [axis.group for axis in axes if axis.group is not None and axis.size > 1]
+        groups = [axis.group for axis in axes if axis.group is not None and axis.size > 1]
+        if groups:
+            _pause_at_exit()
+        return groups
 
     def broadcast_(self, tensor: Tensor) -> None:
         """Overwrite `tensor`, on whichever device it lies, with the first rank's."""
@@ -181,3 +186,12 @@ def require_agreement(ranks: Ranks, facts: dict[str, object]) -> None:
             f"the ranks disagree about {', '.join(disputed)}; give every rank the same model, "
             "the whole data set and the same privacy settings"
         )
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Give gloo's threads time to free the last collective's tensors.
+
+    They need the interpreter for that, and abort the process if it has begun to shut down.
+    """
+    atexit.register(time.sleep, 0.1)

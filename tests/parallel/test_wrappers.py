@@ -1,4 +1,5 @@
 import datetime
+import time
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import TensorDataset
 
 from fsdp_dp import DPDDP, FSDP2Wrapper, UnsupportedModelError, torch_compat
+from fsdp_dp.parallel import ranks
 from fsdp_dp.parallel.blocks import find_blocks, self_contained
 from tests.support import models
 from tests.support.pool import TIMEOUT, device
@@ -166,3 +168,17 @@ def timeouts_of_a_mesh():
 
 def test_a_meshs_groups_get_the_default_groups_timeout_unless_they_have_their_own(pool):
     assert pool.run(2, timeouts_of_a_mesh) == [[77, TIMEOUT, TIMEOUT]] * 2
+
+
+def exit_hooks_after_wrapping():
+    hooks = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ranks.atexit, "register", lambda function, *_: hooks.append(function))
+        ranks._pause_at_exit.cache_clear()
+        for _ in range(2):
+            DPDDP(nn.Linear(2, 2).to(device()))
+    return hooks.count(time.sleep)
+
+
+def test_the_exit_waits_once_for_gloos_threads(pool):
+    assert pool.run(2, exit_hooks_after_wrapping) == [1, 1]
