@@ -50,6 +50,7 @@ class ModelHooks:
             functools.partial(self._in_backward, self._serve_inputs),
         )
         self._phase, self._outer_phase = Phase.IDLE, Phase.IDLE
+        self._has_paused = False
         model = recorder.model
         self.private, self._averaging = True, PlainAveraging(model, recorder.layout.ranks)
         self._additions = Additions(model, recorder.layout, recorder.parameters)
@@ -141,7 +142,7 @@ class ModelHooks:
             self.clipper.recovery.begin_forward()
         self._outer_phase, self._phase = self._phase, Phase.REPLAY if replay else Phase.FORWARD
         if not torch.compiler.is_dynamo_compiling():
-            following.pause(1)
+            self._pause_following(True)
         return self.boundary.cut((args, kwargs)) if torch.is_grad_enabled() else (args, kwargs)
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -151,9 +152,15 @@ class ModelHooks:
         """End a call, however it has ended."""
         if self._phase in (Phase.FORWARD, Phase.REPLAY):
             self._phase = self._outer_phase
-            if not torch.compiler.is_dynamo_compiling():
-                following.pause(-1)
+            if self._has_paused:
+                self._pause_following(False)
             self.recorder.stop()
+
+    @torch.compiler.disable
+    def _pause_following(self, paused: bool) -> None:
+        """Dynamo may trace either end of a call without the other, so the flag pairs them."""
+        following.pause(paused - self._has_paused)
+        self._has_paused = paused
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
         if not self.private:

@@ -9,6 +9,7 @@ from torch import nn
 from fsdp_dp import UnsupportedModelError
 from tests.support import models, reference
 from tests.support.pool import device
+from tests.support.steps import UNSOUND, Run, table
 from tests.support.training import classify, private_sums, privatise
 
 
@@ -80,3 +81,5 @@ def test_compiling_the_private_call_is_refused():
     with torch.no_grad():
         compiled = torch.compile(model.eval(), backend="eager")
         assert torch.equal(compiled(torch.ones(4, 4)), model(torch.ones(4, 4)))
+    with pytest.raises(UnsupportedModelError, match="loss mixes"):  # the loop is still followed
+        Run(table()).train(UNSOUND["rmse"][0])

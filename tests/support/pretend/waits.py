@@ -32,7 +32,7 @@ def recorded():
         _records.pop()
 
 
-def of_a_step(forward, step, warm_up=3):
+def of_a_step(forward, step, warm_up=4):
     """Return the waits of one micro-batch under "forward", "backward" and "step".
 
     `forward()` returns the loss, and `step()` is the optimizer's. The `warm_up` rounds before the
