@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
 
 def named(names: str) -> frozenset[Any]:
     """Return the functions of `torch` and the methods of `Tensor` that have these names."""

@@ -29,7 +29,6 @@ TO_ARRAY = named("tolist numpy __array__ __dlpack__")
 BACKWARD = Tensor.backward
 BACKWARDS = frozenset([BACKWARD, torch.autograd.backward])
 GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
-GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 ARITHMETIC = named(

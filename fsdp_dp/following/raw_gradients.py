@@ -40,7 +40,7 @@ def _parameters_in(node: Node) -> list[Tensor]:
     constants = [tensor for tensor in tensors_in(node.arguments) if tensor.requires_grad]
     if not constants:
         return []
-    behind = (getattr(step, "variable", None) for step in walk(t.grad_fn for t in constants))
+    behind = map(torch_compat.leaf_of, walk(tensor.grad_fn for tensor in constants))
     return [tensor for tensor in (*constants, *behind) if isinstance(tensor, nn.Parameter)]
 
 

@@ -11,9 +11,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.forward.call import Call, walk
+from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.parameters import Parameters
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.graphs import walk
 from fsdp_dp.parallel.fsdp import fsdp_modules
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.trees import tensors_in

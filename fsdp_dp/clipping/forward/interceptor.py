@@ -34,9 +34,9 @@ from fsdp_dp.clipping.forward.tap import Listener, apply_product_tap, apply_tap
 from fsdp_dp.clipping.forward.totals import Totals
 from fsdp_dp.clipping.rules import RULES
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.operations import GET_DATA
 from fsdp_dp.trees import tensors_in
 
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _GET_NODE = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 
@@ -79,7 +79,7 @@ class Interceptor(TorchFunctionMode):
         self._careful = False  # whether rows, or the arguments, are being followed
         # These may matter even if no table holds an operand.
         self._special = {*guard.checks, *READS, *TAKE_LISTS, *FOLLOWED_ALWAYS}
-        self._special |= {_GET_DATA, _GET_NODE, Tensor.register_hook}
+        self._special |= {GET_DATA, _GET_NODE, Tensor.register_hook}
 
     @property
     def batch_shape(self) -> BatchShape:
@@ -247,7 +247,7 @@ class Interceptor(TorchFunctionMode):
             result = func(*args, **kwargs)
         if independent:
             self._mark_independent(func, args[0] if func is SET else result, operands)
-        if func == _GET_DATA:
+        if func == GET_DATA:
             self._guard.watch_alias(args[0], result)
         elif func == _GET_NODE or func is Tensor.register_hook:
             self._hooked |= not torch_compat.is_fsdps(args[-1])

@@ -30,10 +30,10 @@ from fsdp_dp.clipping.forward.provenance import Provenance
 from fsdp_dp.clipping.forward.reductions import OwnerFinder, Owners, Readings, Terms
 from fsdp_dp.clipping.forward.routing import Routes
 from fsdp_dp.clipping.forward.tables import ByIdentity
+from fsdp_dp.operations import GET_DATA
 
 DIVISIONS = named("div divide true_divide __truediv__")
 _JOINS = named("stack cat concat")
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _OUT_OF_PLACE = {
     getattr(Tensor, f"__i{name}__"): getattr(Tensor, f"__{name}__")
     for name in ("add", "sub", "mul", "truediv", "pow")
@@ -241,7 +241,7 @@ class Totals:
         totals = [self.of(operand) for operand in operands]
         size = max(t.numel() for t, total in zip(operands, totals, strict=True) if total)
         others = [t for t, total in zip(operands, totals, strict=True) if not total]
-        pure = Tensor.detach if func == _GET_DATA else _OUT_OF_PLACE.get(func, func)
+        pure = Tensor.detach if func == GET_DATA else _OUT_OF_PLACE.get(func, func)
         total = None
         if all(t.numel() <= size and self._is_constant(t) for t in others):
             total = self._record(pure, args, kwargs)

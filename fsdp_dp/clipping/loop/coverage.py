@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fsdp_dp.following.tensor import plain
+from fsdp_dp import torch_compat
 from fsdp_dp.following.trace import Node
 
 _ATTEMPTS = 3  # as one fails where a batch's size happens to equal its width
@@ -22,7 +22,9 @@ class Coverage:
     def is_resized(self, call: Node, tensors: Sequence[Tensor], rows: int) -> bool:
         """Tell whether an argument's rows have another shape than in the first such call."""
         resized, axis = False, self._axis
-        for place, shape in enumerate(plain(tensor).shape for tensor in tensors):
+        with torch_compat.subclasses_unheard():  # it is not the loop that reads these sizes
+            shapes = [tensor.shape for tensor in tensors]
+        for place, shape in enumerate(shapes):
             if shape[axis : axis + 1] == (rows,):
                 own = shape[:axis] + shape[axis + 1 :]
                 resized |= self._shapes.setdefault((call.inputs, place), own) != own

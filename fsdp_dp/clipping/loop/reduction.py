@@ -16,9 +16,9 @@ from torch import Tensor
 
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.loss import Loss, LossReplay
-from fsdp_dp.following import operations as ops
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.trace import Kind, Node, Ref
+from fsdp_dp.operations import GET_DATA
 
 _SUMS = {"sum", "nansum", "add", "iadd", "radd", "dot", "trace"}
 _MEANS = {"mean", "nanmean"}
@@ -144,7 +144,7 @@ class _Terms:
         for node in replay.nodes:
             floats = any(result.dtype.is_floating_point for result in node.results)
             operands = [operand for operand in node.operands if operand in self._live]
-            detaches = node.func in (Tensor.detach, ops.GET_DATA)
+            detaches = node.func in (Tensor.detach, GET_DATA)
             if operands and floats and node.differentiable and not detaches:
                 self._live.add(node)
                 self._next.update((operand, node) for operand in operands)

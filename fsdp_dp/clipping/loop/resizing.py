@@ -189,10 +189,6 @@ def _cut(padded: Tensor, alone: Tensor, left: bool) -> tuple[slice, ...]:
     return tuple(slice(a - b, a) if left else slice(b) for a, b in sizes)
 
 
-def _fits_in(padded: Tensor, alone: Tensor) -> bool:
-    return padded.dim() == alone.dim() and all(map(int.__ge__, padded.shape, alone.shape))
-
-
 def _alike(padded: Tensor, alone: Tensor, left: bool) -> float:
     """Return the share of a record's values that are the same with that padding."""
     return float((padded[_cut(padded, alone, left)] == alone).float().mean().nan_to_num(0))
@@ -200,8 +196,10 @@ def _alike(padded: Tensor, alone: Tensor, left: bool) -> float:
 
 def _is_padded(padded: Tensor, alone: Tensor, left: bool) -> bool:
     """Tell whether that side is padding. Labels that are drawn at random show it by its values."""
-    if padded.shape == alone.shape or not _fits_in(padded, alone):
-        return padded.shape == alone.shape
+    if padded.shape == alone.shape:
+        return True
+    if padded.dim() != alone.dim() or any(map(int.__lt__, padded.shape, alone.shape)):
+        return False
     beyond = torch.ones_like(padded, dtype=torch.bool)
     beyond[_cut(padded, alone, left)] = False
     rest = padded[beyond]

@@ -255,8 +255,8 @@ class Matcher:
                 self.waiting.popleft()
 
     def _are_parts(self, first: Pass, second: Pass) -> bool:
-        """Tell whether two passes may be over parts of one batch, which the loop has cut."""
-        if first.serves_inputs or first.origins != second.origins or first.overlaps(second):
+        """Tell whether two passes with no example in common may be over parts of one batch."""
+        if first.serves_inputs or first.origins != second.origins:
             return False
         return not self.waiting or second.size < self.waiting[0].size
 
