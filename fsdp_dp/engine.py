@@ -11,9 +11,9 @@ import inspect
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +54,7 @@ from fsdp_dp.privacy.keys import EngineKey
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.reseed import reseed_generators
 from fsdp_dp.privacy.sampling.epochs import Epochs, read_loader, selection
+from fsdp_dp.privacy.sampling.lengths import read_lengths
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.privacy.sampling.samplers import FixedSampler, PoissonSampler
 
@@ -112,6 +113,8 @@ class PrivacyEngine:
         poisson_sampling: bool = True,
         sample_rate: float | None = None,
         max_physical_batch_size: int | None = None,
+        lengths: Any = None,
+        max_physical_tokens: int | None = None,
         user_ids: Any = None,
         max_records_per_user: int | None = None,
         loss_reduction: str = "mean",
@@ -149,6 +152,11 @@ class PrivacyEngine:
                 over the data's length.
             max_physical_batch_size: The most examples that a rank gets at once. Larger draws come
                 as several batches, and `optimizer.step()` updates after the last.
+            lengths: Each example's number of tokens, the same on all ranks. A draw is then dealt to
+                the ranks by tokens, and cut into batches of like lengths, which need little
+                padding. The update is the same.
+            max_physical_tokens: With `lengths`, the most tokens that a rank gets at once, counting
+                each example as long as its batch's longest. An example beyond that comes alone.
             user_ids: Each example's owner, an integer or a string. The unit of privacy is then the
                 person: the batch size counts people, and each one's mean gradient is clipped.
             max_records_per_user: With `user_ids`, the most examples of a person in a draw. They are
@@ -189,8 +197,10 @@ class PrivacyEngine:
         sampling = poisson_sampling, sample_rate, user_ids, max_records_per_user
         layout, data_loader, epochs = _examine(module, data_loader, *sampling)
         check.flag("check_loop", check_loop)
+        records = len(cast(Sized, data_loader.dataset))
+        lengths = read_lengths(lengths, max_physical_tokens, records, poisson_sampling)
         ledger = Ledger(
-            epochs, self._account, layout.ranks.size, max_physical_batch_size, check_loop
+            epochs, self._account, layout.ranks.size, max_physical_batch_size, lengths, check_loop
         )
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
@@ -228,6 +238,8 @@ class PrivacyEngine:
                 "the indices of the data's Subset": selection(data_loader.dataset),
                 "the people": epochs.users and (epochs.users.digest, epochs.users.cap),
                 "max_physical_batch_size": max_physical_batch_size,
+                "lengths": lengths and lengths.digest,
+                "max_physical_tokens": ledger.max_tokens,
                 "the parameters' shapes": [(s.name, s.parameter.shape) for s in layout.slices],
                 "the trainable parameters": [s.parameter.requires_grad for s in layout.slices],
                 "check_loop": check_loop,
@@ -263,7 +275,7 @@ class PrivacyEngine:
         self._mechanisms.append(weakref.ref(mechanism))
 
         private = PrivateOptimizer(optimizer, mechanism)
-        draws = PoissonSampler(key.derive("sampling"), account, epochs, ranks)
+        draws = PoissonSampler(key.derive("sampling"), account, epochs, ranks, lengths)
         sampler = draws if poisson_sampling else FixedSampler(data_loader)
         workers = key.derive(f"workers of rank {ranks.index}")
         loader = PrivateLoader(data_loader, sampler, ledger, workers)

@@ -182,7 +182,7 @@ class Mechanism:
     def _require_equal_parts(self) -> None:
         """Raise if shards would run unequally many micro-batches, and so wait for each other."""
         ledger, ranks = self.ledger, self.layout.ranks
-        if ledger.max_size and ranks.shards.size > 1 and not ledger.mid_draw:
+        if ledger.cuts_draws and ranks.shards.size > 1 and not ledger.mid_draw:
             parts = ledger.matcher.waiting[0].parts if ledger.matcher.waiting else 1
             if any(ranks.differs(parts.to_bytes(4))):
                 raise different_draws()

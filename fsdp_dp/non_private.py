@@ -26,7 +26,7 @@ def switch_off(mechanism: Mechanism) -> None:
     """Make the model ordinary, unless what it does then could depend on a draw's size."""
     ledger = mechanism.ledger
     mechanism.clipper.drop_abandoned_draw()
-    if ledger.mid_draw or (ledger.max_size and ledger.matcher.mid_step):
+    if ledger.mid_draw or (ledger.cuts_draws and ledger.matcher.mid_step):
         raise RuntimeError(
             "non_private() or disable_hooks() came in the middle of a draw that may be split into "
             "micro-batches. Their number depends on the data, so that of the plain steps would "

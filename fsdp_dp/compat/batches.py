@@ -27,6 +27,11 @@ def BatchMemoryManager(
     mechanism = mechanism_behind(optimizer)
     if mechanism is None or not isinstance(data_loader, PrivateLoader):
         raise TypeError("BatchMemoryManager needs the loader and optimizer of make_private")
+    if mechanism.ledger.max_tokens:
+        raise ValueError(
+            "BatchMemoryManager cannot tell in advance how many micro-batches max_physical_tokens "
+            "gives; use one or the other"
+        )
     require_agreement(mechanism.layout.ranks, {"max_physical_batch_size": size})
     ledger, before = mechanism.ledger, mechanism.ledger.max_size
     ledger.limit_batches(size)
@@ -72,8 +77,7 @@ class _MicroBatches(PrivateLoader):
     def _count(self, size: int) -> int:
         epochs, least = self._ledger.epochs, self.least_parts
         if epochs.sample_rate is not None:
-            most = size // (epochs.users.cap if epochs.users else 1)
-            return cuts.enough_parts(epochs, self._ranks, most, least)
+            return cuts.enough_parts(epochs, self._ranks, self._ledger.max_units or size, least)
         batcher: Any = self.original.batch_sampler
         whole, rest = divmod(len(batcher.sampler), batcher.batch_size)
         last = max(least, math.ceil(rest / size)) if rest and not batcher.drop_last else 0

@@ -135,9 +135,10 @@ def enlarged(loader: DataLoader[Any], parts: int, devices: int) -> DataLoader[An
 
 def accumulate(optimizer: Optimizer, loader: PrivateLoader, parts: int) -> None:
     """Fit a loop that takes `parts` batches for each step, and divides each one's loss by that."""
-    if (mechanism := mechanism_in(optimizer)).ledger.max_size:
+    if (mechanism := mechanism_in(optimizer)).ledger.cuts_draws:
+        limit = "batch_size" if mechanism.ledger.max_size else "tokens"
         raise ValueError(
-            "max_physical_batch_size would give the loop more batches than it counts on; "
+            f"max_physical_{limit} would give the loop more batches than it counts on; "
             "lower the loader's batch_size and accumulate more"
         )
     loader.least_parts = mechanism.clipper.scale.loss_divisor = parts

@@ -13,6 +13,7 @@ from fsdp_dp.privacy.accounting.history import Gaussian, History
 from fsdp_dp.privacy.accounting.target import Target
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.sampling.epochs import Epochs
+from fsdp_dp.privacy.sampling.lengths import Lengths
 from fsdp_dp.privacy.sampling.matching import Epoch, Matcher, MicroBatch, Step
 
 _GAPS = (
@@ -42,9 +43,16 @@ class Ledger:
     """
 
     def __init__(
-        self, epochs: Epochs, account: Account, ranks: int, max_size: int | None, follows: bool
+        self,
+        epochs: Epochs,
+        account: Account,
+        ranks: int,
+        max_size: int | None,
+        lengths: Lengths | None,
+        follows: bool,
     ) -> None:
         self.epochs, self.account, self._ranks, self.follows = epochs, account, ranks, follows
+        self.lengths = lengths
         self.target: Target | None = None
         self.limit_batches(max_size)
         self.resume(None)
@@ -57,6 +65,16 @@ class Ledger:
                 "examples are clipped together"
             )
         self.max_size = max_size
+        self.max_units = max_size and max_size // (users.cap if users else 1)
+
+    @property
+    def max_tokens(self) -> int | None:
+        return None if self.lengths is None else self.lengths.max_tokens
+
+    @property
+    def cuts_draws(self) -> bool:
+        """Whether a draw's number of micro-batches depends on what was drawn."""
+        return bool(self.max_size or self.max_tokens)
 
     def resume(self, epoch: Epoch | None) -> None:
         """Forget all batches and passes, and have the next loop continue `epoch`, if given."""

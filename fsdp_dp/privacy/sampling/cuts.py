@@ -55,7 +55,7 @@ def warn_of_stopping_at_len(length: int) -> None:
     warnings.warn(
         f"The loop left the private loader after len(loader) = {length} micro-batches, and so "
         "lost the epoch's other steps: that length counts draws, which max_physical_batch_size "
-        "cuts into several batches. Read the loader to its end, or take it from "
-        "fsdp_dp.BatchMemoryManager, whose length counts micro-batches.",
+        "or max_physical_tokens cuts into several batches. Read the loader to its end, or take it "
+        "from fsdp_dp.BatchMemoryManager, whose length counts micro-batches.",
         stacklevel=3,
     )

@@ -16,6 +16,7 @@ from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.sampling import cuts
 from fsdp_dp.privacy.sampling.empty_batch import empty_batch
+from fsdp_dp.privacy.sampling.lengths import Units
 from fsdp_dp.privacy.sampling.matching import Epoch, MicroBatch
 from fsdp_dp.privacy.sampling.row_order import KeepingOrder, prints_of
 from fsdp_dp.privacy.sampling.samplers import Sampler, Share
@@ -92,7 +93,7 @@ class PrivateLoader(DataLoader[Any]):
             epoch.exhausted = True
         finally:
             epoch.closed = True
-            if length is None and self._ledger.max_size and not epoch.exhausted:
+            if length is None and self._ledger.cuts_draws and not epoch.exhausted:
                 self._report_stopping_at_len(epoch)
 
     def by_draw(self) -> Iterator[list[tuple[Any, int]]]:
@@ -142,26 +143,33 @@ class PrivateLoader(DataLoader[Any]):
         self, epoch: Epoch, start: int, shares: Iterator[Share], length: int
     ) -> Iterator[tuple[MicroBatch, list[int]]]:
         users, finer = self._ledger.epochs.users, self._finer_parts(epoch, length)
-        for draw, (share, largest, number, _) in enumerate(shares, start):
-            parts = max(self._parts(largest), finer[draw] if finer else 1)
-            for part in range(parts):
-                units = share[len(share) * part // parts : len(share) * (part + 1) // parts]
+        for draw, share in enumerate(shares, start):
+            number, parts = share.number, max(self._parts(share), finer[draw] if finer else 1)
+            for part, units in enumerate(self._cut(share, parts)):
                 indices = [index for unit in units for index in unit]
                 people = tuple(map(len, units)) if users else ()
                 yield MicroBatch(epoch, draw, number, part, parts, len(indices), people), indices
 
-    def _parts(self, largest: int) -> int:
-        users, size = self._ledger.epochs.users, self._ledger.max_size
-        most = size and size // (users.cap if users else 1)  # units
-        return max(self.least_parts, math.ceil(largest / most) if most else 1)
+    def _parts(self, share: Share) -> int:
+        """Return the draw's number of micro-batches, which is the same on every rank."""
+        lengths, most = self._ledger.lengths, self._ledger.max_units
+        parts = math.ceil(share.largest / most) if most else 1
+        if lengths is not None and lengths.max_tokens is not None:
+            parts = max(lengths.parts(units, most, share.number) for units in share.deal)
+        return max(self.least_parts, parts)
+
+    def _cut(self, share: Share, parts: int) -> list[Units]:
+        if (lengths := self._ledger.lengths) is not None:
+            return lengths.cut(share.units, self._ledger.max_units, share.number, parts)
+        ends = [len(share.units) * part // parts for part in range(parts + 1)]
+        return [share.units[start:end] for start, end in itertools.pairwise(ends)]
 
     def _finer_parts(self, epoch: Epoch, length: int) -> list[int]:
         """Return each draw's parts in an epoch of `length`, with no rank's part newly empty."""
         if not length:
             return []
-        sizes = [(s.largest, s.smallest) for s in self._sampler.shares(epoch.order, 0)]
-        parts = [self._parts(largest) for largest, _ in sizes]
-        return cuts.spread(parts, [smallest for _, smallest in sizes], length)
+        sizes = [(self._parts(s), s.smallest) for s in self._sampler.shares(epoch.order, 0)]
+        return cuts.spread([parts for parts, _ in sizes], [least for _, least in sizes], length)
 
     def _report_stopping_at_len(self, epoch: Epoch) -> None:
         unused = sum(batch.epoch is epoch for batch in self._ledger.matcher.waiting)

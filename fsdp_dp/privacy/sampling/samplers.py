@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,15 +14,17 @@ from fsdp_dp.parallel.ranks import Ranks
 from fsdp_dp.privacy.accounting.account import Account
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.sampling.epochs import Epochs
+from fsdp_dp.privacy.sampling.lengths import Lengths, Units
 
 
 class Share(NamedTuple):
     """This rank's part of one step's batch."""
 
-    units: list[list[int]]  # the examples of each person, or else each example alone
+    units: Units  # the examples of each person, or else each example alone
     largest: int  # the most units that any rank has
     number: int  # names the batch, with its place in the epoch; the same on every rank
     smallest: int  # the fewest units that any rank has
+    deal: Sequence[Units] = ()  # the units of all ranks, if they were dealt by their lengths
 
 
 class Sampler(Protocol):
@@ -39,8 +41,11 @@ class Sampler(Protocol):
 class PoissonSampler:
     """Deals each draw evenly to the ranks. No draw is handed out twice in an engine's life."""
 
-    def __init__(self, key: Key, account: Account, epochs: Epochs, ranks: Ranks) -> None:
+    def __init__(
+        self, key: Key, account: Account, epochs: Epochs, ranks: Ranks, lengths: Lengths | None
+    ) -> None:
         self._key, self._account, self._epochs, self._ranks = key, account, epochs, ranks
+        self._lengths = lengths
 
     def choose_order(self) -> None:
         return None
@@ -58,10 +63,16 @@ class PoissonSampler:
     def _share(self, number: int) -> Share:
         assert self._epochs.sample_rate is not None
         drawn = draw(self._key, number, self._epochs.data_size, self._epochs.sample_rate)
-        mine, users = drawn[self._ranks.index :: self._ranks.size].tolist(), self._epochs.users
-        units = [users.records_of(i, self._key, number) if users else [i] for i in mine]
-        each = len(drawn) / self._ranks.size
-        return Share(units, math.ceil(each), number, math.floor(each))
+        rank, ranks = self._ranks.index, self._ranks.size
+        largest, smallest = math.ceil(len(drawn) / ranks), len(drawn) // ranks
+        if self._lengths is None:
+            return Share(self._units(drawn[rank::ranks], number), largest, number, smallest)
+        deal = self._lengths.deal(self._units(drawn, number), ranks)
+        return Share(deal[rank], largest, number, smallest, deal)
+
+    def _units(self, drawn: np.ndarray, number: int) -> Units:
+        users = self._epochs.users
+        return [users.records_of(i, self._key, number) if users else [i] for i in drawn.tolist()]
 
 
 class FixedSampler:
