@@ -33,11 +33,20 @@ class PrivacyArguments:
     accountant: str = _option("prv", "prv, rdp or gdp.")
     noise_seed: int | None = _option(None, "For experiments: derive the key from this number.")
     check_loop: bool = _option(True, "With False, trust the collator and the loss, and say so.")
+    sort_by_length: bool = _option(True, "Cut each draw into batches of like lengths.")
+    max_physical_tokens: int | None = _option(
+        None, "The most tokens on a device at once, in place of per_device_train_batch_size."
+    )
 
     def __post_init__(self) -> None:
         if (self.target_epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("give either target_epsilon or noise_multiplier")
         check.probability("target_delta", self.target_delta)
+        check.flag("sort_by_length", self.sort_by_length)
+        if self.max_physical_tokens is not None:
+            check.count("max_physical_tokens", self.max_physical_tokens)
+            if not self.sort_by_length:
+                raise ValueError("max_physical_tokens sorts the draws; drop sort_by_length=False")
 
 
 def check_training_arguments(args: Any) -> None:
@@ -45,7 +54,10 @@ def check_training_arguments(args: Any) -> None:
         if getattr(args, name, None):
             raise ValueError(f"DPTrainer cannot use {name}, as {reason}")
     if (strategy := getattr(args, "train_sampling_strategy", "random")) != "random":
-        raise ValueError(f"ε needs Poisson draws; drop train_sampling_strategy={strategy!r}")
+        raise ValueError(
+            "ε needs Poisson draws, which DPTrainer sorts by length itself; drop "
+            f"train_sampling_strategy={strategy!r}"
+        )
     if args.n_gpu > 1:
         raise ValueError("one process would use several GPUs; start the script with torchrun")
     common.require_all_ranks(args.world_size, "TrainingArguments", "use_cpu=True")

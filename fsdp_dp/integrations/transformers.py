@@ -7,6 +7,7 @@ schedule and the callbacks count draws, whose number does not depend on the data
 import contextlib
 import copy
 import inspect
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following.tensor import plain
-from fsdp_dp.integrations import common, model_losses
+from fsdp_dp.integrations import common, model_losses, trainer_lengths
 from fsdp_dp.integrations.padding import PaddingCheck
 from fsdp_dp.integrations.trainer_arguments import PrivacyArguments, check_training_arguments
 from fsdp_dp.parallel.fsdp import fsdp_modules
@@ -55,7 +56,8 @@ class DPTrainer(SavingTrainer):
     `per_device_train_batch_size` examples at once. `fsdp=True` shards the model with
     `FSDP2Wrapper`. `compute_loss` and `compute_loss_func` return one loss per example, their mean,
     or the model's own loss. With an `engine`, its accountant, key and limit hold, and its ε
-    includes its earlier runs.
+    includes its earlier runs. Each draw is sorted by its records' numbers of tokens, which are read
+    from the data set unless `lengths` gives them.
     """
 
     is_fsdp_enabled: bool
@@ -69,6 +71,7 @@ class DPTrainer(SavingTrainer):
         privacy: PrivacyArguments,
         precision: Any = None,
         engine: PrivacyEngine | None = None,
+        lengths: Any = None,
         **options: Any,
     ) -> None:
         if model is None:
@@ -79,6 +82,8 @@ class DPTrainer(SavingTrainer):
             raise TypeError("ε needs DPTrainer's own Poisson draws; drop _get_train_sampler")
         if engine is not None and privacy.noise_seed is not None:
             raise ValueError("the engine has its own key; give it the seed, and drop noise_seed")
+        if lengths is not None and not privacy.sort_by_length:
+            raise ValueError("lengths= is for sorting; drop it, or sort_by_length=False")
         shard, args.fsdp, args.fsdp_plugin_args = bool(args.fsdp), False, None
         super().__init__(model, args, *others, **options)
         shard, self.is_fsdp_enabled = shard or self.is_fsdp_enabled, False
@@ -90,7 +95,7 @@ class DPTrainer(SavingTrainer):
         if shard and model_losses.learns_a_prompt(model):
             raise ValueError("peft cannot save a learnt prompt that is sharded; drop fsdp=True")
         self._parts = args.gradient_accumulation_steps
-        self._finished = False
+        self._finished, self._lengths = False, lengths
         self.privacy, self._logged = privacy, (0, 0.0)
         self.privacy_engine = engine or PrivacyEngine(
             accountant=privacy.accountant,
@@ -191,7 +196,7 @@ class DPTrainer(SavingTrainer):
         if privacy.target_epsilon is not None:
             noise = {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.target_delta}
             noise["steps"] = max_steps
-        is_scalar = self._try_the_loss(loader)
+        is_scalar, lengths = self._try_the_loss(loader), self._lengths_of(loader)
         # The criterion keeps a mean out of half precision. For a scalar, the engine widens instead.
         criterion = None if is_scalar else lambda losses: losses
         if self._created_lr_scheduler:
@@ -204,10 +209,14 @@ class DPTrainer(SavingTrainer):
             data_loader=loader,
             max_grad_norm=privacy.per_example_max_grad_norm,
             clipping=privacy.clipping,
-            max_physical_batch_size=self.args.per_device_train_batch_size,
+            max_physical_batch_size=self._most_records(),
+            lengths=lengths,
+            max_physical_tokens=privacy.max_physical_tokens,
             check_loop=privacy.check_loop,
             **noise,
         )
+        if (sorting := common.mechanism_in(self.optimizer).ledger.lengths) is not None:
+            sorting.packs = trainer_lengths.packs(loader.dataset, loader.collate_fn)
         self._mean = mean[0] if mean else torch.mean
         self.create_scheduler(num_training_steps=max_steps)
         if checkpoint is not None:
@@ -216,6 +225,31 @@ class DPTrainer(SavingTrainer):
         handler.optimizer, handler.lr_scheduler = self.optimizer, self.lr_scheduler
         handler.train_dataloader = draws = _Draws(private)
         return self.model, draws
+
+    def _most_records(self) -> int | None:
+        """Return how many a device gets at once, unless a budget of tokens decides that."""
+        return None if self.privacy.max_physical_tokens else self.args.per_device_train_batch_size
+
+    def _lengths_of(self, loader: DataLoader[Any]) -> Any:
+        """Return the lengths to sort by, if there are any, and sorting can gain something."""
+        if self._lengths is not None or not self.privacy.sort_by_length:
+            return self._lengths
+        fields = ["input_ids"]
+        if model_losses.is_encoder_decoder(self.model):
+            fields += ["decoder_input_ids", "labels"]
+        lengths, failure = trainer_lengths.read(loader.dataset, loader.collate_fn, fields)
+        fix = "give DPTrainer lengths=, each record's number of tokens"
+        if self.privacy.max_physical_tokens:
+            if lengths is None:
+                why = failure or "the batches hold no input_ids"
+                raise ValueError(
+                    f"max_physical_tokens needs the records' lengths, but {why}; {fix}"
+                )
+            return lengths
+        if failure and self.is_world_process_zero():
+            message = f"The records are not sorted by length, as {failure}. To pad less, {fix}."
+            logging.getLogger("fsdp_dp").warning(message)
+        return None if lengths is None or lengths.min() == lengths.max() else lengths
 
     def _move_model_to_device(self, *_: Any) -> None:
         pass  # wrapping does, a shard at a time
@@ -237,7 +271,7 @@ class DPTrainer(SavingTrainer):
             if not self.compute_loss_func and type(self).compute_loss is DPTrainer.compute_loss:
                 model_losses.require_the_models_loss(model, model(**inputs), self._labels(inputs))
             self._padding = None
-            if self.args.per_device_train_batch_size == 1:  # no two records meet
+            if self._most_records() == 1:  # no two records meet
                 return False
             if self.privacy.check_loop:
                 self._padding = PaddingCheck(loader.dataset, collate)
