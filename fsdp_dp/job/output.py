@@ -24,6 +24,8 @@ _FREE = (
     "data.path",
     "data.eval_path",
     "train.max_physical_batch_size",
+    "train.max_physical_tokens",
+    "train.sort_by_length",
     "train.activation_checkpointing",
     "train.eval_every",
     "precision.log_loss_scale",

@@ -117,6 +117,8 @@ class TrainConfig(_Section):
     epochs: Positive | None = None
     batch_size: Count  # expected, over all ranks
     max_physical_batch_size: Count = 64  # per rank
+    max_physical_tokens: Count | None = None  # per rank, with the padding
+    sort_by_length: bool = True
     learning_rate: Positive
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     schedule: Literal["linear", "cosine", "constant"] = "linear"  # after the warm-up
@@ -135,6 +137,8 @@ class TrainConfig(_Section):
             raise ValueError("set exactly one of steps and epochs")
         if self.momentum and self.optimizer != "sgd":
             raise ValueError("momentum needs optimizer: sgd")
+        if self.max_physical_tokens and not self.sort_by_length:
+            raise ValueError("max_physical_tokens sorts the draws; drop sort_by_length: false")
         return self
 
 
@@ -273,6 +277,8 @@ class Config(_Section):
                 raise ValueError(
                     f"data.{key} is of no use beside {', '.join(self.columns)}; drop it"
                 )
+        if self.train.max_physical_tokens and self.task == "image_classification":
+            raise ValueError("train.max_physical_tokens is for text; drop it")
         if (data.max_records_per_user or 1) > self.train.max_physical_batch_size:
             raise ValueError(
                 "train.max_physical_batch_size must be at least data.max_records_per_user"

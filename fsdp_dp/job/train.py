@@ -17,6 +17,7 @@ from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError, Stopped
 from fsdp_dp.job.evaluation import evaluate, survey
+from fsdp_dp.job.lengths import lengths_of
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.model.card import model_card
 from fsdp_dp.job.model.distribute import distribute
@@ -227,6 +228,7 @@ class _Job:
     def _make_private(self, module: nn.Module) -> tuple[Any, ...]:
         train, privacy = self.config.train, self.config.privacy
         data: Any = self.records.train
+        lengths = lengths_of(self.task, data) if train.sort_by_length else None
         arguments: dict[str, Any] = {
             "module": module,
             "optimizer": _optimizer(module, train),
@@ -240,6 +242,8 @@ class _Job:
             "max_grad_norm": privacy.max_grad_norm,
             "clipping": privacy.clipping,
             "max_physical_batch_size": train.max_physical_batch_size,
+            "lengths": lengths,
+            "max_physical_tokens": train.max_physical_tokens,
             "user_ids": self.records.owners or None,
             "max_records_per_user": self.config.data.max_records_per_user,
         }
