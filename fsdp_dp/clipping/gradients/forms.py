@@ -15,6 +15,8 @@ from torch import Tensor
 from fsdp_dp.clipping.gradients.matmuls import cross_terms, wide_bmm
 from fsdp_dp.precision.dtypes import wide, widen
 
+_ALL = slice(None)
+
 
 @dataclass
 class Materialized:
@@ -49,6 +51,15 @@ class Product(ABC):
     def whole(self) -> "Factors":
         return self.pick(slice(None))
 
+    def bands(self) -> Iterator[tuple[slice, "Product"]]:
+        """Yield runs of the gradients' p rows, each with the product that gives it."""
+        yield slice(0, self.sizes[2]), self
+
+    def regrouped(self, change: Callable[[Tensor], Tensor]) -> "Product":
+        """Return the product with `change`, which moves rows among examples, on both factors."""
+        whole = self.whole()
+        return Factors(change(whole.left), change(whole.right))
+
     @property
     def cheaper_materialized(self) -> bool:
         """Whether the gradients take no more bytes than their factors, in half precision too."""
@@ -78,6 +89,8 @@ class Factors(Product):
         """Return the sum of several uses, whose norm then includes their cross terms."""
         if len(uses) == 1:
             return uses[0]
+        if any(isinstance(use, Banded) for use in uses):
+            return Banded.joined(uses)
         each = [use.whole() for use in uses]
         return cls(torch.cat([f.left for f in each], 1), torch.cat([f.right for f in each], 1))
 
@@ -140,6 +153,71 @@ class Deferred(Product):
         )
 
 
+class Banded(Product):
+    """Factors whose left one is too wide to hold, so that `left` makes `height` columns at a time.
+
+    `left` takes a slice of the p columns and one of the examples. For the same two, it must give
+    the same bits.
+    """
+
+    def __init__(
+        self, left: Callable[[slice, slice], Tensor], right: Tensor, p: int, height: int
+    ) -> None:
+        self._left, self._right, self._p, self._height = left, right, p, height
+
+    @classmethod
+    def joined(cls, uses: Sequence[Product]) -> "Banded":
+        each = [use if isinstance(use, Banded) else cls._of(use.whole()) for use in uses]
+
+        def left(columns: slice, examples: slice) -> Tensor:
+            return torch.cat([use._left(columns, examples) for use in each], 1)
+
+        right = torch.cat([use._right for use in each], 1)
+        return cls(left, right, each[0]._p, min(use._height for use in each))
+
+    @classmethod
+    def _of(cls, factors: Factors) -> "Banded":
+        p = factors.sizes[2]
+        return cls(lambda columns, some: factors.left[some, :, columns], factors.right, p, p)
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        examples, rows, d = self._right.shape
+        return examples, rows, self._p, d
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._right.dtype
+
+    def bands(self, examples: slice = _ALL) -> Iterator[tuple[slice, Factors]]:
+        for top in range(0, self._p, self._height):
+            columns = slice(top, min(top + self._height, self._p))
+            yield columns, Factors(self._left(columns, examples), self._right[examples])
+
+    def regrouped(self, change: Callable[[Tensor], Tensor]) -> "Banded":
+        def left(columns: slice, examples: slice) -> Tensor:
+            return change(self._left(columns, _ALL))[examples]
+
+        return Banded(left, change(self._right), self._p, self._height)
+
+    def pick(self, examples: slice | Tensor) -> Factors:
+        left = torch.cat([band.left[examples] for _, band in self.bands()], 2)
+        return Factors(left, self._right[examples])
+
+    def runs(self) -> Iterator[tuple[slice | None, Factors]]:
+        yield None, self.whole()
+
+    def transposed(self) -> Factors:
+        return self.whole().transposed()
+
+    def form(self) -> Tensor:
+        examples, _, p, d = self.sizes
+        values = self._right.new_empty(examples, p, d, dtype=wide(self.dtype))
+        for rows, band in self.bands():
+            values[:, rows] = band.form()
+        return values
+
+
 @dataclass
 class Lookups:
     """Example b's gradient has rows[b, t] added to its row ids[b, t]; ids is (B, T)."""
@@ -159,6 +237,12 @@ class Lookups:
         sums = rows.new_zeros(examples * count, width, dtype=wide(rows.dtype))
         sums.index_add_(0, first.flatten(), widen(rows).reshape(-1, width))
         return cls(ordered, sums.view(examples, count, width))
+
+    def within(self, band: slice, examples: slice) -> "Lookups":
+        """Return these examples' lookups in a band of the table, as if that were all of it."""
+        ids, height = self.ids[examples] - band.start, band.stop - band.start
+        outside = (ids < 0) | (ids >= height)
+        return Lookups(ids % height, self.rows[examples].masked_fill(outside[..., None], 0))
 
     def add_to(self, materialized: Tensor) -> Tensor:
         """Add the gradients to `materialized`, (B, p, d)."""

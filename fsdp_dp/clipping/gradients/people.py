@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.gradients.forms import Factors, Lookups, Materialized, PerExampleGrad, Product
+from fsdp_dp.clipping.gradients.forms import Lookups, Materialized, PerExampleGrad, Product
 from fsdp_dp.clipping.gradients.rows import Listed, Rows
 from fsdp_dp.transfers import to_device
 
@@ -35,8 +35,7 @@ class People:
         if isinstance(part, Product) and part.cheaper_materialized:
             part = Materialized(part.form())
         if isinstance(part, Product):
-            whole = part.whole()
-            return Factors(self._joined(whole.left, layers), self._joined(whole.right, layers))
+            return part.regrouped(lambda factor: self._joined(factor, layers))
         if isinstance(part, Lookups):
             return Lookups(self._joined(part.ids, layers), self._joined(part.rows, layers))
         values = part.values.unflatten(0, (layers, -1))

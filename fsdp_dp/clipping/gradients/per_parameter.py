@@ -10,6 +10,7 @@ from torch import Tensor
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.gradients import rounding
 from fsdp_dp.clipping.gradients.forms import (
+    Banded,
     Factors,
     Lookups,
     Materialized,
@@ -26,6 +27,7 @@ from fsdp_dp.parallel.grad_slot import GradSlot
 from fsdp_dp.precision.dtypes import wide
 
 _BAND = 2**20  # the elements of one example's gradient that exist in float64 at once
+_SUMMED_AT_ONCE = 2**22  # the elements of a weighted sum that exist outside its slot
 
 
 class Squares:
@@ -97,6 +99,10 @@ class ExampleGradients:
         return sum(others, first)
 
     def measure(self, squares: Squares, grams: Grams) -> None:
+        if self._is_banded():
+            for _, band in self._bands(slice(None)):
+                band.measure(squares, grams)
+            return
         if self._materialized is not None:
             squares.add_values(self._materialized)
         for product in self._factors:
@@ -114,6 +120,10 @@ class ExampleGradients:
 
         Last comes a bound on the terms that the band sums, to which its rounding error is due.
         """
+        if self._is_banded():
+            for start, own in self._bands(slice(example, example + 1)):
+                yield from ((start + offset, b, size) for offset, b, size in own.in_float64(0))
+            return
         p, d = self._shape
         each = [product.pick(slice(example, example + 1)) for product in self._factors]
         rights = [factors.right[0].double() for factors in each]
@@ -143,7 +153,13 @@ class ExampleGradients:
         if (values := self._materialized) is not None:
             if not (rounding.worth_a_look(values) and weights.all()):
                 values.nan_to_num_()
-            slot.add(start, weights.to(values) @ values.flatten(1))
+            flat, weights = values.flatten(1), weights.to(values)
+            for first in range(0, flat.shape[1], _SUMMED_AT_ONCE):
+                slot.add(start + first, weights @ flat[:, first : first + _SUMMED_AT_ONCE])
+            return
+        if self._is_banded():
+            for offset, band in self._bands(slice(None)):
+                band.add_weighted(weights, slot, start + offset)
             return
         view = out = slot.matrices(start, self._shape)
         if view is not None and self._lookups and len(view) > 1:
@@ -164,6 +180,19 @@ class ExampleGradients:
             out[0].index_add_(0, lookups.ids.flatten(), rows.flatten(0, 1).to(out.dtype))
         if out is not view and out is not None:
             slot.add(start, out)
+
+    def _is_banded(self) -> bool:
+        return bool(self._factors) and isinstance(self._factors[0], Banded)
+
+    def _bands(self, examples: slice) -> Iterator[tuple[int, "ExampleGradients"]]:
+        """Yield each band of rows as a matrix of its own, after the index of its start."""
+        (product,), d = self._factors, self._shape[1]
+        assert isinstance(product, Banded)
+        for rows, factors in product.bands(examples):
+            band = ExampleGradients((rows.stop - rows.start, d))
+            band._factors = [factors]
+            band._lookups = [lookups.within(rows, examples) for lookups in self._lookups]
+            yield rows.start * d, band
 
     def _add_materialized(self, values: Tensor) -> None:
         values = values.reshape(len(values), *self._shape)
