@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fsdp_dp.compat.validator import ModuleValidator
     from fsdp_dp.engine import PrivacyEngine
     from fsdp_dp.errors import BudgetExhaustedError, CheckpointError, UnsupportedModelError
-    from fsdp_dp.losses import classification_loss, language_model_loss
+    from fsdp_dp.losses import ChunkedLoss, classification_loss, language_model_loss
     from fsdp_dp.parallel.ddp import DPDDP
     from fsdp_dp.parallel.fsdp import FSDP2Wrapper
     from fsdp_dp.scaler import GradScaler
@@ -26,6 +26,7 @@ __all__ = [
     "BatchMemoryManager",
     "BudgetExhaustedError",
     "CheckpointError",
+    "ChunkedLoss",
     "FSDP2Wrapper",
     "GradScaler",
     "ModuleValidator",
@@ -42,6 +43,7 @@ _HOMES = {
     "BatchMemoryManager": "fsdp_dp.compat.batches",
     "BudgetExhaustedError": "fsdp_dp.errors",
     "CheckpointError": "fsdp_dp.errors",
+    "ChunkedLoss": "fsdp_dp.losses",
     "DPDDP": "fsdp_dp.parallel.ddp",
     "FSDP2Wrapper": "fsdp_dp.parallel.fsdp",
     "GradScaler": "fsdp_dp.scaler",

@@ -32,6 +32,8 @@ any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 # An autograd function's forward switches forward-mode gradients off, which `no_grad` does not.
 outside_autograd_functions: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+assert_on_device: Callable[[Tensor, str], None] = torch._assert_async  # with no wait
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack  # how many are active
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 # Returns None unless activations are now checkpointed or offloaded.
 saved_tensors_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp.clipping.gradients.rows import possible_rows
+from fsdp_dp.clipping.head.deferred import is_stand_in
 from fsdp_dp.trees import tensors_in
 
 
@@ -46,7 +47,8 @@ def calls_of(model: nn.Module, examples: int) -> Iterator[ModuleCall]:
 
 def _fingerprints(tree: Any, examples: int) -> list[Tensor]:
     """Return (B, 2) for each way in which the first float tensor may hold the examples."""
-    tensor = next((t for t in tensors_in(tree) if t.is_floating_point()), None)
+    floats = (t for t in tensors_in(tree) if t.is_floating_point() and not is_stand_in(t))
+    tensor = next(floats, None)
     if tensor is None or examples < 2 or tensor.layout != torch.strided:
         return []
     found = []
