@@ -21,6 +21,7 @@ Collate = Callable[[list[Any]], Any]
 _SECONDS = 30  # that reading may take
 _FORECAST_AFTER = 2  # seconds, from which on it stops as soon as it would take longer
 _ROWS_AT_ONCE = 10_000  # of an Arrow table
+_ALIKE = 1.02  # of lengths within this ratio, only the longest record is collated
 
 
 class Reading(NamedTuple):
@@ -81,7 +82,8 @@ def _read(own: range, fields: Sequence[str], data: Any, collate: Collate) -> Rea
         return [collated(record)]
 
     measure: Callable[[range], Any] = one_by_one
-    at_once, columns = 1, data.column_names if hasattr(data, "with_format") else ()
+    is_table = hasattr(data, "with_format") and data.format["type"] != "custom"  # a transform
+    at_once, columns = 1, data.column_names if is_table else ()
     if fields[0] in columns:
         table = data.with_format("arrow", columns=[f for f in fields if f in columns])
         measure, at_once = functools.partial(_stored_lengths, table), _ROWS_AT_ONCE
@@ -95,8 +97,16 @@ def _read(own: range, fields: Sequence[str], data: Any, collate: Collate) -> Rea
         spent = time.monotonic() - began
         if spent > _FORECAST_AFTER and spent * len(own) / len(found) > _SECONDS:
             return Reading(failure=f"reading them all would take more than {_SECONDS} s")
-    # A collator may pad even the shortest.
-    return Reading(np.maximum(found, collated(data[own[int(np.argmin(found))]])))
+    return Reading(_widths(np.array(found), lambda place: collated(data[own[place]])))
+
+
+def _widths(lengths: np.ndarray, collated: Callable[[int], int]) -> np.ndarray:
+    """Return the records' widths after the collator, which may pad them, cut them or add tokens."""
+    longest_first = np.argsort(-lengths, kind="stable")
+    steps = np.ceil(np.log(np.maximum(lengths, 1)) / np.log(_ALIKE))
+    known, firsts = np.unique(steps[longest_first], return_index=True)
+    widths = np.array([collated(place) for place in longest_first[firsts].tolist()])
+    return widths[np.searchsorted(known, steps)]
 
 
 def _stored_lengths(table: Any, rows: range) -> list[int]:

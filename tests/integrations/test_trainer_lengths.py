@@ -101,21 +101,26 @@ def test_reading_leaves_no_trace_and_repeats(monkeypatch, forks):
     before = states()
     first, second = (trainer_lengths.read(data, pad, ["input_ids"]).lengths for _ in range(2))
     assert (states(), data.loaded) == (before, {})
-    assert first.tolist() == second.tolist()
-    assert set(first - LENGTHS) == {1, 2, 3}
+    assert first.tolist() == second.tolist() != LENGTHS
 
 
 class Table:
-    """What is used of a Hugging Face data set. Only its shortest and first rows may be decoded."""
+    """What is used of a Hugging Face data set. It counts the records that are decoded."""
 
     column_names = ("text", "input_ids", "labels")
+
+    def __init__(self, kind=None):
+        self.format, self.decoded = {"type": kind}, 0
 
     def __len__(self):
         return len(LENGTHS)
 
     def __getitem__(self, index):
-        assert index == 0
-        return {"input_ids": [1] * LENGTHS[0]}
+        self.decoded += 1
+        if self.format["type"] == "custom":
+            return {"input_ids": [1] * (10 - LENGTHS[index])}
+        assert self.decoded <= len(set(LENGTHS)) + 1
+        return {"input_ids": [1] * LENGTHS[index], "labels": [1] * 4}
 
     def with_format(self, kind, columns):
         rows = {"input_ids": [[1] * n for n in LENGTHS], "labels": [[1] * 4] * len(LENGTHS)}
@@ -130,12 +135,17 @@ def test_where_lengths_come_from():
     def tokenize(texts):
         return pad([{"input_ids": list(text.encode())} for text in texts])
 
-    def to_nine(records):
-        return {"input_ids": torch.ones(len(records), 9)}
+    def to_fours(records):
+        return {"input_ids": torch.ones(1, -(-len(records[0]["input_ids"]) // 4) * 4)}
+
+    def with_labels(records):
+        return transformers.default_data_collator(records)
 
     assert read(records()) == read(Table()) == read(["a" * n for n in LENGTHS], tokenize) == LENGTHS
-    assert read(Table(), fields=["input_ids", "labels"]) == [max(n, 4) for n in LENGTHS]
-    assert read(records(), to_nine) == [9] * len(LENGTHS)
+    assert read(Table(), with_labels, ["input_ids", "labels"]) == [max(n, 4) for n in LENGTHS]
+    assert read(Table("custom")) == [10 - n for n in LENGTHS]
+    assert read(records(), to_fours) == [4 if n <= 4 else 8 for n in LENGTHS]
+    assert read([{"input_ids": [1] * n} for n in (1000, 1001, 1100)]) == [1001, 1001, 1100]
     assert read([{"pixel_values": [0.0]}], transformers.default_data_collator) is None
     assert "raised TypeError" in read([*records(), {"input_ids": None}])
     assert trainer_lengths.packs(records(), transformers.DataCollatorWithFlattening())

@@ -38,11 +38,10 @@ def log_normal(count, median=27, most=256):
     most=st.none() | st.integers(1, 6),
     budget=st.none() | st.integers(1, 200),
     spare=st.integers(0, 4),
-    number=st.integers(0, 50),
     packs=st.booleans(),
 )
 def test_every_unit_comes_once_and_whole_within_the_limits(
-    people, ranks, most, budget, spare, number, packs
+    people, ranks, most, budget, spare, packs
 ):
     sizes, indices = [n for person in people for n in person], itertools.count()
     units = [[next(indices) for _ in person] for person in people]
@@ -53,13 +52,16 @@ def test_every_unit_comes_once_and_whole_within_the_limits(
     def each(batch):
         return [sizes[index] for unit in batch for index in unit]
 
+    def pairs(share):
+        return itertools.combinations(share, 2)
+
     shares = lengths.deal(units, ranks)
     assert np.ptp([len(share) for share in shares]) <= 1
     assert np.ptp([sum(each(share)) for share in shares]) <= max(map(sum, people), default=0)
-    parts = max(lengths.parts(share, most, number) for share in shares)
+    parts = max(lengths.parts(share, most) for share in shares)
     if budget is None and units:  # which is what BatchMemoryManager and fixed batches count on
         assert parts == math.ceil(max(map(len, shares)) / (most or len(units)))
-    cuts = [lengths.cut(share, most, number, parts + spare) for share in shares]
+    cuts = [lengths.cut(share, most, parts + spare) for share in shares]
     assert sorted(unit for cut in cuts for batch in cut for unit in batch) == units
     for share, cut in zip(shares, cuts, strict=True):
         assert len(cut) == parts + spare
@@ -68,9 +70,10 @@ def test_every_unit_comes_once_and_whole_within_the_limits(
             tokens = sum(each(batch)) if packs else len(each(batch)) * max(each(batch))
             assert len(batch) <= (most or math.inf)
             assert tokens <= (budget or math.inf)
-        widths = {max(each([unit])) for unit in share}
-        if not (packs or budget or spare) and most != 1 and len(widths) > 1 and len(share) > parts:
-            assert len({max(each([unit])) for unit in cut[0]}) > 1
+        widths = [max(each([unit])) for unit in share]
+        fit = not budget or all(len(each(two)) * max(each(two)) <= budget for two in pairs(share))
+        if fit and not packs and most != 1 and len(share) > len(cut):
+            assert [max(each([unit])) for unit in cut[0][:2]] == [min(widths), max(widths)]
 
 
 def batches_of(strategy, **options):
@@ -174,6 +177,38 @@ def test_fixed_batches_are_sorted_on_their_own_rank(pool):
 class OverAllTokens(Tagger):
     def forward(self, ids, mask):
         return super().forward(ids, mask) * mask.float().mean()
+
+
+class BeyondAWidth(Tagger):
+    """Scales by the width once that is large, as dynamic RoPE does."""
+
+    def forward(self, ids, mask):
+        return super().forward(ids, mask) * max(1, ids.shape[1] / 9)
+
+
+@pytest.mark.filterwarnings("ignore:The loop left")
+def test_the_checks_meet_the_longest_record():
+    lengths = [3, 9] * 15 + [12, 3]
+    options = {"collate_fn": padder(), "lengths": lengths, "max_physical_batch_size": 4}
+    run = Run(texts_of(lengths), BeyondAWidth, **options)
+    with pytest.raises(UnsupportedModelError, match="how far it is padded"):
+        next_tokens(run.model, *next(run.batches())).backward()
+
+
+def test_the_checks_keep_to_the_budget():
+    """They run on as many rows as the batch has, which are many where the records are short."""
+
+    class Measured(Tagger):
+        def forward(self, ids, mask):
+            tokens.append(ids.numel())
+            return super().forward(ids, mask)
+
+    lengths, tokens = [14, 13] + [2, 3] * 15, []
+    options = {"collate_fn": padder(), "lengths": lengths, "max_physical_tokens": 42}
+    run = Run(texts_of(lengths), Measured, **options)
+    run.train(next_tokens, 2)
+    assert run.mechanism.clipper.loop.checks > 2
+    assert max(tokens) <= 42
 
 
 # Sorted from either end, a draw of these would begin with records of one length.

@@ -7,8 +7,8 @@ ranks with different lengths would deal differently, and could both take a recor
 hash once, and then each computes the whole deal with no message.
 
 The checks of the model and the loop fall on a step's first micro-batch. In records of one length
-they would see nothing of a divisor that counts the batch's tokens. So that micro-batch holds the
-share's shortest record beside some of its longer half, which are others from draw to draw.
+they would see nothing of a divisor that counts the batch's tokens, and in short ones nothing that
+sets in at some width. So that micro-batch holds the share's shortest record beside its longest.
 
 A *unit* is a person's drawn records, or else one record. It is never divided.
 """
@@ -16,7 +16,6 @@ A *unit* is a person's drawn records, or else one record. It is never divided.
 import hashlib
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,6 @@ import torch
 
 from fsdp_dp import check
 
-_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, spread evenly
 _LONGEST = 2**40
 
 Units = list[list[int]]  # the records of each
@@ -69,105 +67,68 @@ class Lengths:
                 tokens[rank] += unit.tokens
         return [sorted(share) for share in shares]
 
-    def parts(self, share: Units, most: int | None, number: int) -> int:
-        """Return how many micro-batches of `most` units this share of draw `number` needs."""
-        return len(self._cutter(share, most, number).groups(math.inf))
+    def parts(self, share: Units, most: int | None) -> int:
+        """Return how many micro-batches of at most `most` units this share needs."""
+        return len(self._filled(self._in_order(share), most, self.max_tokens or math.inf))
 
-    def cut(self, share: Units, most: int | None, number: int, parts: int) -> list[Units]:
+    def cut(self, share: Units, most: int | None, parts: int) -> list[Units]:
         """Return `parts` micro-batches, at least as many as it needs, with about equal tokens.
 
         One is empty only if each of the others has one unit.
         """
-        cutter = self._cutter(share, most, number)
-        groups = cutter.groups(math.inf)
+        units = self._in_order(share)
+        groups = self._filled(units, most, self.max_tokens or math.inf)
         assert len(groups) <= parts
-        too_few, enough = 0, max(map(cutter.tokens, groups), default=0)
-        while enough - too_few > 1:
-            tokens = (too_few + enough) // 2
-            if len(finer := cutter.groups(tokens)) <= parts:
-                groups, enough = finer, tokens
-            else:
-                too_few = tokens
+        if groups:  # bisect for the lowest limit that gives no more, and keeps the first two
+            too_few, enough = self._tokens(groups[0][:2]) - 1, max(map(self._tokens, groups))
+            enough = min(enough, self.max_tokens or enough)
+            while enough - too_few > 1:
+                limit = (too_few + enough) // 2
+                if len(finer := self._filled(units, most, limit)) <= parts:
+                    groups, enough = finer, limit
+                else:
+                    too_few = limit
         while len(groups) < min(parts, len(share)):
             divisible = [place for place, group in enumerate(groups) if len(group) > 1]
-            place = max(divisible, key=lambda place: (place > 0, cutter.tokens(groups[place])))
+            place = max(divisible, key=lambda place: (place > 0, self._tokens(groups[place])))
             half = (len(groups[place]) + 1) // 2
             groups[place : place + 1] = groups[place][:half], groups[place][half:]
         groups += [[] for _ in range(parts - len(groups))]
         return [[unit.records for unit in group] for group in groups]
 
-    def _cutter(self, share: Units, most: int | None, number: int) -> "_Cutter":
-        limits = most or math.inf, self.max_tokens or math.inf
-        if self.packs:
-            return _Cutter(self._measured(share), *limits)
-        return _SortingCutter(self._measured(share), *limits, number)
+    def _in_order(self, share: Units) -> list[_Unit]:
+        """Return the shortest unit, the longest that fits beside it, and so on downwards."""
+        if self.packs or not share:
+            return self._measured(share)
+        *others, shortest = _longest_first(self._measured(share))
+        limit = self.max_tokens or math.inf
+        fitting = (p for p, unit in enumerate(others) if self._tokens([shortest, unit]) <= limit)
+        start = next(fitting, 0)
+        return [shortest, *others[start:], *others[:start]]
 
-    def _measured(self, units: Units) -> list[_Unit]:
-        lengths = iter(self._lengths[[index for unit in units for index in unit]].tolist())
-        each = ([next(lengths) for _ in unit] for unit in units)
-        return [_Unit(unit, max(own), sum(own)) for unit, own in zip(units, each, strict=True)]
-
-
-class _Cutter:
-    """Fills one micro-batch after another, up to `most` units and `max_tokens`."""
-
-    def __init__(self, units: list[_Unit], most: float, max_tokens: float) -> None:
-        self._units, self._most, self._max_tokens = units, most, max_tokens
-
-    def groups(self, tokens: float) -> list[_Group]:
-        """Return micro-batches that also keep to `tokens`, unless they cannot be smaller."""
-        return self._filled(self._units, tokens)
-
-    def tokens(self, group: _Group) -> int:
-        return self._cost(
-            sum(len(unit.records) for unit in group),
-            max(unit.longest for unit in group),
-            sum(unit.tokens for unit in group),
-        )
-
-    def _cost(self, records: int, longest: int, real: int) -> int:
-        return real
-
-    def _filled(self, units: Sequence[_Unit], tokens: float) -> list[_Group]:
+    def _filled(self, units: list[_Unit], most: int | None, limit: float) -> list[_Group]:
+        """Fill one micro-batch after another, up to `most` units and `limit` tokens."""
         groups: list[_Group] = []
         records = longest = real = 0
-        tokens = min(tokens, self._max_tokens)
         for unit in units:
             records, real = records + len(unit.records), real + unit.tokens
             longest = max(longest, unit.longest)
-            full = not groups or len(groups[-1]) >= self._most
-            if full or self._cost(records, longest, real) > tokens:
+            full = not groups or len(groups[-1]) == most
+            if full or (real if self.packs else records * longest) > limit:
                 groups.append([])
                 records, longest, real = len(unit.records), unit.longest, unit.tokens
             groups[-1].append(unit)
         return groups
 
+    def _tokens(self, group: _Group) -> int:
+        if self.packs:
+            return sum(unit.tokens for unit in group)
+        return sum(len(unit.records) for unit in group) * max(unit.longest for unit in group)
 
-class _SortingCutter(_Cutter):
-    """For padded batches. The first holds unequal lengths, and the rest go from long to short."""
-
-    def __init__(self, units: list[_Unit], most: float, max_tokens: float, number: int) -> None:
-        super().__init__(_longest_first(units), most, max_tokens)
-        *others, shortest = self._units or [_Unit([], 0, 0)]
-        places = range(len(others) if most > 1 else 0)
-        fitting = [p for p in places if self.tokens([shortest, others[p]]) <= max_tokens]
-        longer = [p for p in fitting if others[p].longest > shortest.longest] or fitting[:1]
-        quantile = (0.5 + number * _GOLDEN) % 1 / 2
-        self._partner = longer[int(quantile * len(longer))] if longer else None
-
-    def groups(self, tokens: float) -> list[_Group]:
-        plain = self._filled(self._units, tokens)
-        if self._partner is None or len(plain) == 1:
-            return plain
-        *others, shortest = self._units
-        start = self._partner
-        first = self._filled([shortest, *others[start:]], tokens)[0]
-        first = first if len(first) > 1 else [shortest, others[start]]
-        del others[start : start + len(first) - 1]
-        return [first, *self._filled(others, tokens)]
-
-    def _cost(self, records: int, longest: int, real: int) -> int:
-        return records * longest
+    def _measured(self, units: Units) -> list[_Unit]:
+        lengths = iter(self._lengths[[index for unit in units for index in unit]].tolist())
+        each = ([next(lengths) for _ in unit] for unit in units)
+        return [_Unit(unit, max(own), sum(own)) for unit, own in zip(units, each, strict=True)]
 
 
 def read_lengths(

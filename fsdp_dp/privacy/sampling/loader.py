@@ -155,12 +155,12 @@ class PrivateLoader(DataLoader[Any]):
         lengths, most = self._ledger.lengths, self._ledger.max_units
         parts = math.ceil(share.largest / most) if most else 1
         if lengths is not None and lengths.max_tokens is not None:
-            parts = max(lengths.parts(units, most, share.number) for units in share.deal)
+            parts = max(lengths.parts(units, most) for units in share.deal)
         return max(self.least_parts, parts)
 
     def _cut(self, share: Share, parts: int) -> list[Units]:
         if (lengths := self._ledger.lengths) is not None:
-            return lengths.cut(share.units, self._ledger.max_units, share.number, parts)
+            return lengths.cut(share.units, self._ledger.max_units, parts)
         ends = [len(share.units) * part // parts for part in range(parts + 1)]
         return [share.units[start:end] for start, end in itertools.pairwise(ends)]
 
