@@ -33,6 +33,10 @@ def needs_labels(model: Any) -> bool:
     return is_encoder_decoder(model) or not hasattr(base_of(model), "can_generate")
 
 
+def predicts_next_tokens(model: Any) -> bool:
+    return getattr(base_of(model), "can_generate", bool)() and not is_encoder_decoder(model)
+
+
 def are_known(labels: Mapping[str, Tensor]) -> bool:
     return len(labels) == 1 or labels.keys() == _SPAN
 
@@ -68,7 +72,7 @@ def example_losses(
         regression = problem == "regression" or (problem is None and logits.shape[1] == 1)
         loss: Any = F.mse_loss if regression else F.binary_cross_entropy_with_logits
         return loss(logits, target.to(logits).view_as(logits), reduction="none").mean(1)
-    if getattr(base, "can_generate", bool)() and not is_encoder_decoder(base):
+    if predicts_next_tokens(model):
         learnt_prompt = max(logits.shape[1] - target.shape[1], 0)
         target = F.pad(target, (learnt_prompt, 0), value=-100)
         return language_model_loss(logits, target, label_smoothing=smoothing)

@@ -37,12 +37,14 @@ class PrivacyArguments:
     max_physical_tokens: int | None = _option(
         None, "The most tokens on a device at once, in place of per_device_train_batch_size."
     )
+    chunked_loss: bool = _option(True, "At a large vocabulary, never hold the whole logits.")
 
     def __post_init__(self) -> None:
         if (self.target_epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("give either target_epsilon or noise_multiplier")
         check.probability("target_delta", self.target_delta)
         check.flag("sort_by_length", self.sort_by_length)
+        check.flag("chunked_loss", self.chunked_loss)
         if self.max_physical_tokens is not None:
             check.count("max_physical_tokens", self.max_physical_tokens)
             if not self.sort_by_length:

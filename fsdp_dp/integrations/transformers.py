@@ -21,6 +21,7 @@ from fsdp_dp.following.tensor import plain
 from fsdp_dp.integrations import common, model_losses, trainer_lengths
 from fsdp_dp.integrations.padding import PaddingCheck
 from fsdp_dp.integrations.trainer_arguments import PrivacyArguments, check_training_arguments
+from fsdp_dp.integrations.trainer_chunks import TrainerChunks
 from fsdp_dp.parallel.fsdp import fsdp_modules
 from fsdp_dp.precision.dtypes import HALF
 from fsdp_dp.precision.models import half_dtype, setting_of
@@ -108,6 +109,7 @@ class DPTrainer(SavingTrainer):
             precision = args.mixed_precision
         common.distribute(model, args.device, shard, precision, self.optimizer)
         vars(model)["_is_accelerate_prepared"] = True  # or evaluation would add an autocast
+        self._chunks = TrainerChunks(model, privacy.chunked_loss, self.is_world_process_zero())
 
     def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
         if self._finished and self.privacy.target_epsilon and not resume_from_checkpoint:
@@ -148,7 +150,13 @@ class DPTrainer(SavingTrainer):
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, **_: Any
     ) -> Any:
         """Return one loss per example, or for a task that is not known, the model's own loss."""
-        labels = self._labels(inputs)
+        labels, smoothing = self._labels(inputs), self.args.label_smoothing_factor
+        needs_logits = return_outputs or self.compute_loss_func or model is not self.model
+        if (
+            not needs_logits
+            and (each := self._chunks.losses(inputs, labels, smoothing)) is not None
+        ):
+            return each
         takes_loss_itself = self.compute_loss_func is not None or model_losses.are_known(labels)
         if takes_loss_itself and not model_losses.needs_labels(model):
             inputs = {key: value for key, value in inputs.items() if key not in labels}
@@ -158,7 +166,6 @@ class DPTrainer(SavingTrainer):
             unused = dict.fromkeys(named.keys() & {"num_items_in_batch"})
             losses = self.compute_loss_func(outputs, labels.get("labels", labels), **unused)
         else:
-            smoothing = self.args.label_smoothing_factor
             mask = inputs.get("attention_mask")
             losses = model_losses.example_losses(model, outputs, labels, smoothing, mask)
         if not return_outputs:
@@ -180,6 +187,17 @@ class DPTrainer(SavingTrainer):
             if size:  # the mean of none may be NaN
                 total += size * plain(loss).detach()
         return total / max(sum(size for _, size in draw), 1)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        if prediction_loss_only and self._has_the_usual_loss() and model is self.model:
+            inputs, smoothing = self._prepare_inputs(inputs), self.args.label_smoothing_factor
+            with torch.no_grad():
+                losses = self._chunks.losses(inputs, self._labels(inputs), smoothing)
+            if losses is not None:
+                return losses.mean(), None, None
+        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if (steps := len(self.privacy_engine.accountant)) != self._logged[0]:
@@ -268,8 +286,11 @@ class DPTrainer(SavingTrainer):
         )
         with self._evaluating():
             inputs = self._prepare_inputs(collate([copy.copy(loader.dataset[0])]))
-            if not self.compute_loss_func and type(self).compute_loss is DPTrainer.compute_loss:
-                model_losses.require_the_models_loss(model, model(**inputs), self._labels(inputs))
+            if self._has_the_usual_loss():
+                few = self._chunks.shortened(inputs, self._labels(inputs))
+                model_losses.require_the_models_loss(model, model(**few), self._labels(few))
+            if self._chunks.pays:
+                losses(copy.copy(inputs))  # which holds the trial of the chunks
             self._padding = None
             if self._most_records() == 1:  # no two records meet
                 return False
@@ -278,6 +299,10 @@ class DPTrainer(SavingTrainer):
                 source = self.compute_loss_func or self.compute_loss
                 self._padding.refuse_if_seen(model, losses, half, source)
             return losses(inputs).dim() == 0
+
+    def _has_the_usual_loss(self) -> bool:
+        own = getattr(self.compute_loss, "__func__", None)
+        return not self.compute_loss_func and own is DPTrainer.compute_loss
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -4,13 +4,12 @@ from collections import Counter
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 from fsdp_dp.job.data.store import Store
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.model.build import Model
+from fsdp_dp.job.loss import JobLoss
 from fsdp_dp.job.rank import StopRequest, gathered
-from fsdp_dp.job.tasks.task import IGNORED, Task
+from fsdp_dp.job.tasks.task import Task
 
 
 def survey(task: Task, records: Store, side: str) -> Counter[str]:
@@ -32,7 +31,7 @@ def survey(task: Task, records: Store, side: str) -> Counter[str]:
 
 
 def evaluate(
-    model: Model, task: Task, records: Store, at_once: int, device: torch.device, stop: StopRequest
+    loss: JobLoss, task: Task, records: Store, at_once: int, device: torch.device, stop: StopRequest
 ) -> tuple[float, float] | None:
     """Return the loss and the accuracy per target, if there are any."""
     rank, world = dist.get_rank(), dist.get_world_size()
@@ -40,14 +39,10 @@ def evaluate(
     for first in range(0, len(records), at_once * world):
         stop.poll()
         mine = range(first + rank, min(first + at_once * world, len(records)), world)
-        inputs, targets = task.collate([records[index] for index in mine or [0]])
-        with model.evaluating():  # a sharded model runs on every rank, needed or not
-            logits = model.logits(inputs, device).flatten(0, -2)
+        # A sharded model runs on every rank, needed or not.
+        own = loss.totals(task.collate([records[index] for index in mine or [0]]))
         if mine:
-            targets = targets.to(device, non_blocking=True).flatten()
-            totals[0] += F.cross_entropy(logits.float(), targets, reduction="sum")
-            totals[1] += (targets != IGNORED).sum()
-            totals[2] += (logits.argmax(-1) == targets).sum()
+            totals += own
     dist.all_reduce(totals)
-    loss, count, right = totals.tolist()
-    return (loss / count, right / count) if count else None
+    total, count, right = totals.tolist()
+    return (total / count, right / count) if count else None

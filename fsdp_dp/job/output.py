@@ -26,6 +26,7 @@ _FREE = (
     "train.max_physical_batch_size",
     "train.max_physical_tokens",
     "train.sort_by_length",
+    "train.chunked_loss",
     "train.activation_checkpointing",
     "train.eval_every",
     "precision.log_loss_scale",

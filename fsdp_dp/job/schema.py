@@ -119,6 +119,7 @@ class TrainConfig(_Section):
     max_physical_batch_size: Count = 64  # per rank
     max_physical_tokens: Count | None = None  # per rank, with the padding
     sort_by_length: bool = True
+    chunked_loss: bool = True
     learning_rate: Positive
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     schedule: Literal["linear", "cosine", "constant"] = "linear"  # after the warm-up

@@ -18,6 +18,7 @@ from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError, Stopped
 from fsdp_dp.job.evaluation import evaluate, survey
 from fsdp_dp.job.lengths import lengths_of
+from fsdp_dp.job.loss import JobLoss
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.model.card import model_card
 from fsdp_dp.job.model.distribute import distribute
@@ -27,7 +28,7 @@ from fsdp_dp.job.rank import StopRequest, gathered, sum_on_hosts
 from fsdp_dp.job.report import Report
 from fsdp_dp.job.schema import Config, TrainConfig
 from fsdp_dp.job.tasks import load_task
-from fsdp_dp.job.tasks.task import IGNORED, Batch
+from fsdp_dp.job.tasks.task import Batch
 from fsdp_dp.random_state import RandomState
 
 
@@ -76,9 +77,9 @@ class _Job:
         if config.train.activation_checkpointing:
             self.model.checkpoint_blocks()
         distribute(self.model.module, config, device)
-        with self.model.evaluating():
-            if remark := self.task.examine(lambda inputs: self.model.logits(inputs, device)):
-                self.report.say(remark)
+        self.loss = JobLoss(config, self.model, device)
+        for remark in self.loss.examine(self.task):
+            self.report.say(remark)
         self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
         self.done = self.saved = 0  # steps
@@ -161,10 +162,7 @@ class _Job:
         before, losses = RandomState(self.device), _Losses(self.device)
         for inputs, targets in batches:
             self.optimizer.zero_grad()
-            logits = self.model.logits(inputs, self.device)
-            flat_targets = targets.to(self.device, non_blocking=True).flatten()
-            loss = self.criterion(logits.flatten(0, -2), flat_targets)
-            del logits
+            loss = self.loss.mean((inputs, targets), self.criterion)
             losses.add(loss, len(targets))
             loss.backward()
             self.optimizer.step()
@@ -179,7 +177,7 @@ class _Job:
 
     def _evaluate(self, stop: StopRequest, last: bool = False) -> None:
         records, at_once = self.records.held_out, self.config.train.max_physical_batch_size
-        if found := evaluate(self.model, self.task, records, at_once, self.device, stop):
+        if found := evaluate(self.loss, self.task, records, at_once, self.device, stop):
             self.report.held_out(self.done, *found, last)
         if not last:
             stop.check()
@@ -232,7 +230,7 @@ class _Job:
         arguments: dict[str, Any] = {
             "module": module,
             "optimizer": _optimizer(module, train),
-            "criterion": nn.CrossEntropyLoss(ignore_index=IGNORED),
+            "criterion": self.loss.criterion,
             "data_loader": DataLoader(
                 data,
                 train.batch_size,

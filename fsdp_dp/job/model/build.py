@@ -65,17 +65,19 @@ class Model:
             if torch_compat.is_batch_norm(layer):
                 layer.eval()
 
-    def logits(self, inputs: dict[str, Tensor], device: torch.device) -> Tensor:
+    def arguments(self, inputs: dict[str, Tensor], device: torch.device) -> tuple[Any, Any]:
+        """Return the module's arguments, by position and by name."""
         inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
         if self.settings is None:
-            output = self.module(*inputs.values())
-        elif self._config.task == "causal_lm":  # padding on the right needs no mask
+            return tuple(inputs.values()), {}
+        if self._config.task == "causal_lm":  # padding on the right needs no mask
             mask = torch.ones_like(inputs["input_ids"])
-            output = self.module(**inputs, attention_mask=mask, use_cache=False)
-        else:
-            output = self.module(
-                **inputs, **{"use_cache": False} if "decoder_input_ids" in inputs else {}
-            )
+            return (), {**inputs, "attention_mask": mask, "use_cache": False}
+        return (), {**inputs, "use_cache": False} if "decoder_input_ids" in inputs else inputs
+
+    def logits(self, inputs: dict[str, Tensor], device: torch.device) -> Tensor:
+        args, kwargs = self.arguments(inputs, device)
+        output = self.module(*args, **kwargs)
         return getattr(output, "logits", output)
 
     def checkpoint_blocks(self) -> None:

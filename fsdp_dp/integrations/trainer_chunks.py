@@ -1,0 +1,76 @@
+"""Takes a Hugging Face model's loss in chunks, where a trial shows that it is the same loss."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_dp.integrations import model_losses
+from fsdp_dp.losses import ChunkedLoss, has_large_vocabulary, obstacle_to
+
+_TRIAL_TOKENS = 32
+_BY_TOKEN = {"input_ids", "labels", "attention_mask", "position_ids", "token_type_ids"}
+
+
+class TrainerChunks:
+    """Gives what `model_losses.example_losses` would, without the whole logits."""
+
+    def __init__(self, model: Any, wanted: bool, speaks: bool) -> None:
+        self._model, self._speaks = model, speaks
+        self.pays = wanted and has_large_vocabulary(model)
+        self._tried: dict[float, ChunkedLoss | None] = {}  # by the label smoothing
+
+    def losses(
+        self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor], smoothing: float
+    ) -> Tensor | None:
+        """Return one loss per example, unless that needs the whole logits.
+
+        The trial takes place in the first call that evaluates, where it leaves no trace.
+        """
+        if not self._fits(inputs, labels):
+            return None
+        if smoothing not in self._tried and not (torch.is_grad_enabled() or self._model.training):
+            self._tried[smoothing] = self._try(self.shortened(inputs, labels), smoothing)
+        if (loss := self._tried.get(smoothing)) is None:
+            return None
+        return loss(labels["labels"], **_without_labels(inputs))
+
+    def shortened(self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor]) -> Any:
+        """Return a few tokens that all have labels, if `inputs` can be cut and are worth it."""
+        shapes = {getattr(value, "shape", None) for value in inputs.values()}
+        if not self._fits(inputs, labels) or not _BY_TOKEN.issuperset(inputs) or len(shapes) > 1:
+            return inputs
+        cut = {name: tensor[:1, :_TRIAL_TOKENS] for name, tensor in inputs.items()}
+        if "attention_mask" in cut:
+            cut["attention_mask"] = torch.ones_like(cut["attention_mask"])
+        return cut | {"labels": cut["labels"].clamp(min=0)}
+
+    def _fits(self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor]) -> bool:
+        if not self.pays or labels.keys() != {"labels"}:
+            return False
+        target, model = labels["labels"], self._model
+        if not isinstance(target, Tensor) or target.dim() != 2 or target.is_floating_point():
+            return False
+        if model_losses.is_encoder_decoder(model):  # which else makes them of the labels
+            return "decoder_input_ids" in inputs
+        return not model_losses.needs_labels(model)
+
+    def _try(self, inputs: Mapping[str, Any], smoothing: float) -> ChunkedLoss | None:
+        model, labels, others = self._model, inputs["labels"], _without_labels(inputs)
+        outputs = model(**inputs if model_losses.needs_labels(model) else others)
+        expected = model_losses.example_losses(model, outputs, {"labels": labels}, smoothing)
+        del outputs
+        shift = model_losses.predicts_next_tokens(model)
+        loss = ChunkedLoss(model, shift=shift, label_smoothing=smoothing)
+        if (obstacle := obstacle_to(loss, expected, labels, **others)) is None:
+            return loss
+        if self._speaks:
+            message = f"The model's whole logits are computed, as {obstacle}."
+            logging.getLogger("fsdp_dp").warning(message)
+        return None
+
+
+def _without_labels(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name != "labels"}

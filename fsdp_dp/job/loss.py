@@ -1,0 +1,85 @@
+"""A job's cross entropy: in chunks at a large vocabulary, if a trial allows, or else whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsdp_dp import losses
+from fsdp_dp.job.model.build import Model
+from fsdp_dp.job.schema import Config
+from fsdp_dp.job.tasks.task import IGNORED, Batch, Task
+
+
+def may_be_chunked(config: Config, model: Model) -> bool:
+    predicts_tokens = config.task in ("causal_lm", "seq2seq")
+    wanted = predicts_tokens and config.train.chunked_loss
+    return wanted and losses.has_large_vocabulary(model.module)
+
+
+class JobLoss:
+    """Call `examine` on the wrapped model first. All ranks call each method together."""
+
+    def __init__(self, config: Config, model: Model, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._untried = may_be_chunked(config, model)
+        self._chunked: losses.ChunkedLoss | None = None
+        self._remarks: list[str] = []
+
+    def examine(self, task: Task) -> list[str]:
+        """Try the model on the task's made-up record, and return what follows from that."""
+        with self._model.evaluating():
+            remark = task.examine(self._outputs)
+        return [*self._remarks, *filter(None, [remark])]
+
+    @property
+    def criterion(self) -> Callable[..., Tensor]:
+        """The one for `make_private`, whose result `mean` takes."""
+        return (lambda each: each) if self._chunked else nn.CrossEntropyLoss(ignore_index=IGNORED)
+
+    def mean(self, batch: Batch, criterion: Callable[..., Tensor]) -> Tensor:
+        """Return the mean over the records of each one's mean over its targets."""
+        inputs, targets = batch[0], batch[1].to(self._device, non_blocking=True)
+        if self._chunked:
+            args, kwargs = self._model.arguments(inputs, self._device)
+            return criterion(self._chunked(targets, *args, **kwargs))
+        return criterion(self._model.logits(inputs, self._device).flatten(0, -2), targets.flatten())
+
+    def totals(self, batch: Batch) -> Tensor:
+        """Return the sum of the targets' losses, their number, and how many are predicted."""
+        inputs, targets = batch[0], batch[1].to(self._device, non_blocking=True)
+        with self._model.evaluating():
+            if self._chunked:
+                args, kwargs = self._model.arguments(inputs, self._device)
+                each, likeliest = self._chunked.by_token(targets, *args, **kwargs)
+            else:
+                logits = self._model.logits(inputs, self._device).flatten(0, -2)
+                targets, likeliest = targets.flatten(), logits.argmax(-1)
+                each = F.cross_entropy(logits.float(), targets, reduction="none")
+        terms = each, targets != IGNORED, likeliest == targets
+        return torch.stack([term.sum(dtype=torch.float64) for term in terms])
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Return the logits, or what decides them. The first call's record is short."""
+        if not (self._untried or self._chunked):
+            return self._model.logits(inputs, self._device)
+        targets = inputs.get("decoder_input_ids", inputs["input_ids"]).to(self._device)
+        args, kwargs = self._model.arguments(inputs, self._device)
+        if self._chunked:
+            return losses.head_input(self._chunked, targets, *args, **kwargs)
+        self._try_chunks(self._model.logits(inputs, self._device), targets, args, kwargs)
+        return self._outputs(inputs)
+
+    def _try_chunks(self, logits: Tensor, targets: Tensor, args: Any, kwargs: Any) -> None:
+        self._untried, chunked = False, losses.ChunkedLoss(self._model.module, shift=False)
+        if logits.shape[:-1] != targets.shape:  # a model of the user's may return them flat
+            obstacle: str | None = "its logits do not have the targets' shape"
+        else:
+            expected = losses.classification_loss(logits, targets)
+            obstacle = losses.obstacle_to(chunked, expected, targets, *args, **kwargs)
+        if obstacle:
+            self._remarks.append(f"the model's whole logits are computed, as {obstacle}")
+        else:
+            self._chunked = chunked
