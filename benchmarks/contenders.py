@@ -59,7 +59,8 @@ def ours(setting: Setting, **precision: str) -> Step:
         model = fsdp_dp.FSDP2Wrapper(model, mp_policy=setting.policy, precision=precision or None)
     elif setting.strategy == "ddp":
         model = fsdp_dp.DPDDP(model, precision=precision or None)
-    return _private_step(setting, fsdp_dp.PrivacyEngine(secure_mode=True), model, "ghost")
+    engine, memory = fsdp_dp.PrivacyEngine(secure_mode=True), setting.workload.clipping_memory
+    return _private_step(setting, engine, model, "ghost", clipping_memory=memory)
 
 
 def opacus(setting: Setting, way: str) -> Step:
@@ -102,7 +103,7 @@ def _plain_criterion(logits: Tensor, targets: Tensor, shape: object = None) -> T
     return nn.functional.cross_entropy(logits.float(), targets)
 
 
-def _private_step(setting: Setting, engine: Any, model: nn.Module, mode: str) -> Step:
+def _private_step(setting: Setting, engine: Any, model: nn.Module, mode: str, **more: Any) -> Step:
     optimizer, clipping = _optimizer(model, setting), setting.workload.clipping
     count = len(optimizer.param_groups[0]["params"])
     model, optimizer, *criterion, loader = engine.make_private(
@@ -111,10 +112,11 @@ def _private_step(setting: Setting, engine: Any, model: nn.Module, mode: str) ->
         criterion=nn.CrossEntropyLoss(),
         data_loader=setting.loader(),
         noise_multiplier=1.0,
-        max_grad_norm=1.0 if clipping == "flat" else [count**-0.5] * count,
+        max_grad_norm=[count**-0.5] * count if clipping == "per_layer" else 1.0,
         poisson_sampling=False,  # so that every contender's every step has the same size
         grad_sample_mode=mode,
         clipping=clipping,
+        **more,
     )
     return _step(setting, model, optimizer, next(iter(criterion), _plain_criterion), loader)
 

@@ -30,6 +30,7 @@ class Workload:
     ragged: bool = False  # whether the batch size and the length change in every step
     checkpointed: bool = False
     clipping: str = "flat"
+    clipping_memory: str | None = None
     layers: int = 4
     width: int = 512
     mlp: int = 1376
@@ -150,6 +151,9 @@ WORKLOADS = {
     "t5": Workload(title="T5", family="t5"),
     "mixtral": Workload(title="Mixtral", family="mixtral"),
     "checkpointed": Workload(title="Checkpointed Llama", checkpointed=True),
+    "two-passes": Workload(title="The same, no budget", checkpointed=True, clipping_memory="0"),
+    "one-pass": Workload(title="The same, in one pass", checkpointed=True, clipping_memory="inf"),
+    "per-block": Workload(title="The same, per-block", checkpointed=True, clipping="per_block"),
     "per-layer": Workload(title="The same, per-layer", checkpointed=True, clipping="per_layer"),
 }
 

@@ -2,7 +2,10 @@
 
 import math
 import numbers
+import re
 from typing import Any
+
+_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 def positive(name: str, value: Any) -> float:
@@ -38,6 +41,16 @@ def count(name: str, value: Any) -> int:
     if not 1 <= _real(name, value) < math.inf or value != int(value):
         raise ValueError(f"{name} must be a whole number from 1 up, got {value}")
     return int(value)
+
+
+def in_bytes(name: str, value: Any) -> float:
+    """Return a number of bytes, which may be infinite, or a text such as "20GiB" as one."""
+    if not isinstance(value, str):
+        return math.inf if _real(name, value) == math.inf else non_negative(name, value)
+    found = re.fullmatch(r"(\.?inf|\d+\.?\d*(?:e\+?\d+)?) *([a-z]*)", value.strip().lower())
+    if not found or found[2] not in _UNITS:
+        raise ValueError(f"{name} must be bytes, or a size such as 20GiB or 500MB, got {value!r}")
+    return float(found[1].lstrip(".")) * _UNITS[found[2]]
 
 
 def flag(name: str, value: Any) -> bool:

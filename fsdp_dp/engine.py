@@ -124,6 +124,7 @@ class PrivacyEngine:
         wrap_model: bool = True,
         precision: Any = None,
         clipping: str = "flat",
+        clipping_memory: float | str | None = None,
         target_unclipped_quantile: float | None = None,
         clipbound_learning_rate: float | None = None,
         min_clipbound: float | None = None,
@@ -172,9 +173,12 @@ class PrivacyEngine:
                 place of the module, as Opacus does.
             precision: A dtype, its name, or a dict of the keys in docs/precision.md, for a module
                 that did not get one from its wrapper.
-            clipping: "flat", "per_layer", "per_group", "automatic" or "adaptive". The remaining
-                arguments are for "adaptive".
+            clipping: "flat", "per_block", "per_layer", "per_group", "automatic" or "adaptive".
+            clipping_memory: Under activation checkpointing, what a rank may keep of its blocks'
+                per-example gradients: bytes, or a size such as "20GiB". Blocks that do not fit
+                take a second pass. The default adds little to the step's peak.
             target_unclipped_quantile: The share of examples to leave unclipped; 0.5 by default.
+                This and the next four are for "adaptive".
             clipbound_learning_rate: How fast the bound's logarithm follows; 0.2 by default.
             min_clipbound: The lowest bound.
             max_clipbound: The highest bound.
@@ -216,7 +220,7 @@ class PrivacyEngine:
             "max_clipbound": max_clipbound,
             "unclipped_num_std": unclipped_num_std,
         }
-        style = choose_style(module, clipping, max_grad_norm, adaptive)
+        style = choose_style(module, clipping, max_grad_norm, adaptive, clipping_memory)
         plan = Plan(
             noise_multiplier=check.non_negative("noise_multiplier", noise_multiplier),
             max_grad_norm=style.bound,

@@ -157,26 +157,36 @@ class Clipper:
                 batch.set_aside,
                 graph.device,
             )
-            if self._style.by_group or plan.two_passes:
-                clip = passes.clip_in_two_passes if plan.two_passes else passes.clip_group_by_group
-                clip(graph, total, self._accumulator.open_writer(self._style.bound))
+            if self._style.by_group:
+                writer = self._accumulator.open_writer(self._style.bound)
+                passes.clip_group_by_group(graph, total, writer)
                 batch.send_flags(total.votes)
             else:
-                # Collect each layer's input and output gradient: the clip factors need all norms.
-                collector = total.collector()
-                graph.sweep(collector, last=True)
-                norms, usable = total.measure([total.trainable], collector.hand_over())
-                factors = total.clip_factors("all", norms.norms, usable)
-                batch.send_flags(total.votes)
-                # Sum, one bucket at a time, while the bucket before travels.
-                writer = self._accumulator.open_writer(self._style.bound)
-                norms.set_clip_factors(factors, writer)
-                for names in writer.in_turn():
-                    norms.add_to(names, writer)
+                self._clip_as_a_whole(batch, graph, total)
         self.methods.update(total.methods)
-        self.passes = 2 if plan.two_passes else 1
+        self.passes = 2 if plan.recomputed else 1
         if batch.set_aside.refined:
             self._wary = _WARY_FOR
+
+    def _clip_as_a_whole(self, batch: MicroBatch, graph: Graph, total: ClippedSum) -> None:
+        # Collect each layer's input and output gradient: the clip factors need all norms.
+        if recomputed := total.plan.recomputed:
+            two_passes = passes.TwoPasses(graph, total, self._recorder.layout)
+            kept, norms, usable = two_passes.measure()
+        else:
+            collector = total.collector()
+            graph.sweep(collector, last=True)
+            kept, usable = total.measure([total.trainable], collector.hand_over())
+            norms = kept.norms
+        factors = total.clip_factors("all", norms, usable)
+        batch.send_flags(total.votes)
+        # Sum, one bucket at a time, while the bucket before travels.
+        writer = self._accumulator.open_writer(self._style.bound)
+        kept.set_clip_factors(factors, writer)
+        for names in writer.in_turn(still_to_come=recomputed):
+            kept.add_to(names, writer)
+        if recomputed:
+            two_passes.add(factors, writer)
 
     def note_call(self, arguments: Any) -> None:
         """Drop a micro-batch that has failed, if this call of the model is for a later one."""
@@ -247,7 +257,7 @@ class Clipper:
 
     def _plan(self, calls: list[Call], graph: Graph, widths: bool) -> StepPlan:
         try:
-            return self.planner.plan(calls, graph, self._style.by_group, widths)
+            return self.planner.plan(calls, graph, self._style, widths)
         except BaseException:
             self._recorder.schedule.start_over("model")  # a check that was cut short is not passed
             raise
@@ -259,7 +269,7 @@ class Clipper:
             self._repeatability.holds = False
         batch.on_trial = self._repeatability.trial_is_due
         waits = plan.has_waited or self._wary > 0 or not self._repeatability.holds
-        if self._style.by_group or plan.two_passes:  # which free all else as they go
+        if self._style.by_group or plan.recomputed:  # which free the records as they go
             large = (g for g in graph.gradients if g.numel() > _WORTH_FREEING)
             waits |= any(map(rounding.on_host, large))
         batch.begin(waits)

@@ -1,5 +1,6 @@
 """Turns the clipping arguments of `make_private` into a style."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +8,18 @@ from typing import Any
 from torch import nn
 
 from fsdp_dp import check
-from fsdp_dp.clipping.styles import Adaptive, Automatic, ClippingStyle, Flat, PerGroup, PerLayer
+from fsdp_dp.clipping.styles import (
+    Adaptive,
+    Automatic,
+    ClippingStyle,
+    Flat,
+    PerBlock,
+    PerGroup,
+    PerLayer,
+)
+from fsdp_dp.parallel.blocks import block_prefixes
 
-STYLES = ("flat", "per_layer", "per_group", "automatic", "adaptive")
+STYLES = ("flat", "per_block", "per_layer", "per_group", "automatic", "adaptive")
 
 Bounds = float | Sequence[float] | Mapping[Any, float]
 
@@ -18,9 +28,21 @@ _LOWEST, _HIGHEST = 1e-12, 1e12
 
 
 def choose_style(
-    model: nn.Module, clipping: str, bounds: Bounds, adaptive: Mapping[str, float | None]
+    model: nn.Module,
+    clipping: str,
+    bounds: Bounds,
+    adaptive: Mapping[str, float | None],
+    memory: float | str | None = None,
 ) -> ClippingStyle:
     """`adaptive` holds the arguments for adaptive clipping, None where they were not given."""
+    style = _style(model, clipping, bounds, adaptive)
+    style.memory = None if memory is None else check.in_bytes("clipping_memory", memory)
+    return style
+
+
+def _style(
+    model: nn.Module, clipping: str, bounds: Bounds, adaptive: Mapping[str, float | None]
+) -> ClippingStyle:
     check.choice("clipping", clipping, STYLES)
     given = {name: value for name, value in adaptive.items() if value is not None}
     if given and clipping != "adaptive":
@@ -45,7 +67,20 @@ def choose_style(
     bound = check.positive("max_grad_norm", bounds)
     if clipping == "adaptive":
         return _adaptive(bound, given)
+    if clipping == "per_block":
+        return _per_block(model, bound)
     return {"flat": Flat, "automatic": Automatic, "per_layer": PerLayer}[clipping](bound)
+
+
+def _per_block(model: nn.Module, bound: float) -> PerBlock:
+    names, blocks = [name for name, _ in model.named_parameters()], block_prefixes(model)
+    if not any(name.startswith(blocks) for name in names):
+        raise ValueError(
+            "clipping='per_block' finds no blocks, which are the entries of a ModuleList or a "
+            "Sequential; name the groups yourself, with clipping='per_group'"
+        )
+    before = itertools.takewhile(lambda name: not name.startswith(blocks), names)
+    return PerBlock(bound, blocks, tuple(before))
 
 
 def _per_group(model: nn.Module, bounds: Bounds, trainable: list[str]) -> PerGroup:

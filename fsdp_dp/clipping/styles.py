@@ -5,7 +5,7 @@ In every style one example's clipped gradient has a norm of at most `bound`, ove
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
@@ -28,6 +28,8 @@ class ClippingStyle:
     """Turns norms into clip factors. By default one bound covers all parameters together."""
 
     bound: float
+    # The bytes for records under activation checkpointing, if given. See Note [Two passes].
+    memory: float | None = field(default=None, kw_only=True)
     by_group: ClassVar[bool] = False  # whether a group's factors need only that group's norms
 
     def groups(self, trainable: Sequence[str]) -> list[Group]:
@@ -101,6 +103,29 @@ class PerLayer(ClippingStyle):
 
     def rescale(self, bound: float) -> None:
         self.bound, self.bounds = bound, self.bounds and _rescaled(self.bounds, bound)
+
+
+@dataclass
+class PerBlock(ClippingStyle):
+    """An equal share of `bound` for each block, for what comes before them, and for the rest.
+
+    `blocks` holds the prefixes of the blocks' names, and `before` the names before the first.
+    """
+
+    blocks: tuple[str, ...]
+    before: tuple[str, ...]
+    by_group: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._group_of = dict.fromkeys(self.before, "before")
+
+    def groups(self, trainable: Sequence[str]) -> list[Group]:
+        members: dict[str, list[str]] = {}
+        for name in trainable:
+            if name not in self._group_of:
+                self._group_of[name] = next(filter(name.startswith, self.blocks), "rest")
+            members.setdefault(self._group_of[name], []).append(name)
+        return [Group(names, self.bound / math.sqrt(len(members))) for names in members.values()]
 
 
 @dataclass

@@ -227,6 +227,7 @@ class DPTrainer(SavingTrainer):
             data_loader=loader,
             max_grad_norm=privacy.per_example_max_grad_norm,
             clipping=privacy.clipping,
+            clipping_memory=privacy.clipping_memory,
             max_physical_batch_size=self._most_records(),
             lengths=lengths,
             max_physical_tokens=privacy.max_physical_tokens,

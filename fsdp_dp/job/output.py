@@ -28,6 +28,7 @@ _FREE = (
     "train.sort_by_length",
     "train.chunked_loss",
     "train.activation_checkpointing",
+    "train.clipping_memory",
     "train.eval_every",
     "precision.log_loss_scale",
 )

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
+from fsdp_dp.check import in_bytes
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.plugins import names_function
 from fsdp_dp.precision.setting import KEYS, Precision
@@ -28,6 +29,11 @@ def _listed(value: Any) -> Any:
     ]
 
 
+def _size(value: Any) -> Any:
+    return in_bytes("it", value)
+
+
+Size = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_size)]
 Names = Annotated[list[Text], BeforeValidator(_listed)]
 LIST_KEYS = ("data.labels", "lora.targets", "precision.high_precision_layers")
 
@@ -128,6 +134,7 @@ class TrainConfig(_Section):
     weight_decay: NonNegative = 0.0
     eval_every: Count | None = None  # steps; the first and the last are evaluated in any case
     activation_checkpointing: bool = False
+    clipping_memory: Size | None = None  # per rank, for records that spare a second pass
 
     def total_steps(self, records: int) -> int:
         return self.steps or math.ceil((self.epochs or 0) * records / self.batch_size)
@@ -148,7 +155,7 @@ class PrivacyConfig(_Section):
     noise_multiplier: NonNegative | None = None
     delta: Fraction
     max_grad_norm: Positive
-    clipping: Literal["flat", "per_layer", "automatic", "adaptive"] = "flat"
+    clipping: Literal["flat", "per_block", "per_layer", "automatic", "adaptive"] = "flat"
     accountant: Literal["prv", "rdp", "gdp"] = "prv"
     max_epsilon: Positive | None = None  # a hard budget: training ends before it is passed
 

@@ -239,6 +239,7 @@ class _Job:
             ),
             "max_grad_norm": privacy.max_grad_norm,
             "clipping": privacy.clipping,
+            "clipping_memory": train.clipping_memory,
             "max_physical_batch_size": train.max_physical_batch_size,
             "lengths": lengths,
             "max_physical_tokens": train.max_physical_tokens,

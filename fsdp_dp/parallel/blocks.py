@@ -18,6 +18,12 @@ def find_blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from find_blocks(child)
 
 
+def block_prefixes(model: nn.Module) -> tuple[str, ...]:
+    """Return how the names of each block's parameters start, however the model is sharded."""
+    blocks = set(find_blocks(model))
+    return tuple(f"{name}." for name, module in model.named_modules() if module in blocks)
+
+
 def _is_block(module: nn.Module, parent: nn.Module) -> bool:
     if not isinstance(parent, nn.ModuleList | nn.Sequential) or not has_forward(module):
         return False

@@ -156,11 +156,14 @@ class BucketWriter:
             if bucket.travels and all(name in final for name in bucket.names):
                 self._start(bucket)
 
-    def in_turn(self) -> Iterator[list[str]]:
-        """Yield the names in each bucket that is left, and reduce it while the next is filled."""
+    def in_turn(self, still_to_come: frozenset[str] = frozenset()) -> Iterator[list[str]]:
+        """Yield the names in each bucket that is left, and reduce it while the next is filled.
+
+        A bucket that holds a parameter whose sum is `still_to_come` stays open.
+        """
         for bucket in list(self._unsent):
             yield bucket.names
-            if bucket.travels:
+            if bucket.travels and still_to_come.isdisjoint(bucket.names):
                 self._start(bucket)
         self._land()
 

@@ -31,7 +31,7 @@ BOUND = 0.7  # which clips about half of the examples
 STEPS = 4  # of which the third is planned
 STYLES = {
     "flat": {},
-    "two passes": {},
+    "two passes": {"clipping_memory": 0},
     "per_layer": {"clipping": "per_layer"},
     "per_group": {"clipping": "per_group", "max_grad_norm": {"blocks.2": BOUND, "*": BOUND}},
     "automatic": {"clipping": "automatic"},

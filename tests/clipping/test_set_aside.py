@@ -88,7 +88,7 @@ def expected_update(model, trouble, per_layer=False):
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
 def test_the_update_is_exact(pool, strategy, way, trouble):
     model, per_layer = network(checkpointed=way == "two passes"), way == "per layer"
-    options = {"clipping": "per_layer"} if per_layer else {}
+    options = {"clipping": "per_layer"} if per_layer else {"clipping_memory": 0}
     if strategy == "single":
         ranks = [last_update(model, trouble, **options)]
     else:

@@ -35,6 +35,10 @@ def expectation(style, gradients):
     names, median = list(gradients[0]), reference.median_norm(gradients)
     if style == "per_layer":
         return median, by_group(gradients, [([n], median / len(names) ** 0.5) for n in names])
+    if style == "per_block":
+        starts = "model.embed", *(f"model.layers.{i}." for i in range(3)), ("model.norm", "lm_head")
+        groups = [([n for n in names if n.startswith(s)], median / 5**0.5) for s in starts]
+        return median, by_group(gradients, groups)
     if style == "a bound for each":
         bounds = [0.01 * (1 + i) for i in range(len(names))]
         return bounds, by_group(gradients, [([n], b) for n, b in zip(names, bounds, strict=True)])
@@ -56,7 +60,9 @@ def llama(checkpointed):
 
 @pytest.mark.parametrize("checkpointed", [False, True], ids=["", "checkpointed"])
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
-@pytest.mark.parametrize("style", ["per_layer", "a bound for each", "per_group", "automatic"])
+@pytest.mark.parametrize(
+    "style", ["per_block", "per_layer", "a bound for each", "per_group", "automatic"]
+)
 def test_styles_match_their_definitions(pool, style, strategy, checkpointed):
     model, x, y = llama(checkpointed)
     bound, expected = expectation(style, reference.example_gradients(model, classify, x, y))
@@ -66,6 +72,15 @@ def test_styles_match_their_definitions(pool, style, strategy, checkpointed):
         reference.assert_matches(actual, expected, 1e-5)
 
 
+@pytest.mark.parametrize("frozen", ["nothing", "model.embed", "model.layers.1"])
+def test_the_blocks_of_one_example_add_up_to_the_bound(frozen):
+    model, x, y = models.llama(tied=frozen == "nothing")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not name.startswith(frozen))
+    for update in private_sums(model, x[:1], y[:1], 1e-4, private={"clipping": "per_block"}):
+        assert reference.norm(update) == pytest.approx(1e-4, rel=1e-3)
+
+
 @pytest.mark.parametrize("checkpointed", [False, True], ids=["one pass", "two passes"])
 def test_the_adaptive_bound_follows_its_rule(checkpointed):
     model, x, y = llama(checkpointed)
@@ -73,7 +88,8 @@ def test_the_adaptive_bound_follows_its_rule(checkpointed):
     norms = [reference.norm(gradient) for gradient in gradients]
     bound = 1.01 * sorted(norms)[6]
     options = {"target_unclipped_quantile": 0.2, "clipbound_learning_rate": 0.3}
-    for actual in private_sums(model, x, y, bound, private={"clipping": "adaptive", **options}):
+    options |= {"clipping": "adaptive", "clipping_memory": 0}
+    for actual in private_sums(model, x, y, bound, private=options):
         reference.assert_matches(actual, reference.clipped_sum(gradients, bound), 1e-5)
         bound *= math.exp(-0.3 * (sum(norm <= bound for norm in norms) / 8 - 0.2))
 
@@ -154,7 +170,9 @@ def noisy_steps(strategy, clipping, max_physical_batch_size=None):
     return weights(model), optimizer.max_grad_norm
 
 
-@pytest.mark.parametrize("clipping", ["flat", "per_layer", "per_group", "automatic", "adaptive"])
+@pytest.mark.parametrize(
+    "clipping", ["flat", "per_layer", "per_group", "automatic", "adaptive"]
+)
 def test_the_layout_changes_no_style(pool, clipping):
     expected = noisy_steps("single", clipping)
     assert clipping != "adaptive" or expected[1] != 3.0
@@ -181,6 +199,7 @@ def test_an_example_that_is_not_finite_adds_nothing_in_any_style(clipping):
         ({"max_grad_norm": {"*": 1.0}, "clipping": "per_layer"}, "needs clipping='per_group'"),
         ({"max_grad_norm": [1.0], "clipping": "per_layer"}, "1 bounds for 6 trainable"),
         ({"max_grad_norm": [math.nan] * 6, "clipping": "per_layer"}, "must be positive"),
+        ({"clipping": "per_block"}, "finds no blocks"),
         ({"clipping": "per_group"}, "takes a dict"),
         ({"max_grad_norm": {"0": 1.0}, "clipping": "per_group"}, r"no key .* matches 2\.weight"),
         ({"max_grad_norm": {"*": 1, "0": 1}, "clipping": "per_group"}, "key '0' matches no"),

@@ -13,7 +13,7 @@ from tests.support.training import classify, privatise, wrap
 
 CASES = {
     "flat": {},
-    "checkpointed": {"checkpointed": True},
+    "checkpointed": {"checkpointed": True, "clipping_memory": "20kB"},
     "per layer": {"clipping": "per_layer", "checkpointed": True},
     "adaptive": {"clipping": "adaptive"},
     "bf16": {"bf16": True},

@@ -48,9 +48,9 @@ class ClippedSum:
         self.methods: dict[str, str] = {}
         self.votes: Tensor | None = None  # of a style that adapts its bound
 
-    def collector(self) -> Collector:
-        """Return a listener for one sweep."""
-        names = set(self.trainable).difference(self._general)
+    def collector(self, only: Sequence[str] | None = None) -> Collector:
+        """Return a listener for one sweep, for all trainable parameters or `only` for these."""
+        names = set(self.trainable if only is None else only).difference(self._general)
         plan, examples = self.plan, self._examples
         collector = Collector(
             names, plan.assignments, self.parameters, examples, self._people, plan.may_stack

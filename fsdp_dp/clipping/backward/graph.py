@@ -34,7 +34,7 @@ class Branch(NamedTuple):
 class Nodes(NamedTuple):
     """What a walk over every node finds."""
 
-    reached: set[ParamUse]  # from the outputs
+    reached: dict[ParamUse, Any]  # from the outputs, each with the node that reports it
     leaks: dict[str, GradientEdge]  # See Note [Vocabulary].
     other_leaves: list[GradientEdge]  # tokens, and outside tensors that are not arguments
     custom: list[Any]  # whose backward is the user's Python
@@ -58,14 +58,24 @@ class Graph:
         self._seeds = [branch.seeds for branch in branches]
         self.device = self._seeds[0][0].stub.device
         self._nodes: Nodes | None = None
+        self._within: list[tuple[GradientEdge, Tensor]] = []
+
+    def tops(self) -> list[Any]:
+        """Return the nodes at which the outputs' gradients enter."""
+        return [seed.edge.node for seeds in self._seeds for seed in seeds]
+
+    def start_within(self, gradients: list[tuple[GradientEdge, Tensor]]) -> None:
+        """Give the next sweep these `gradients`, and none for the outputs."""
+        nothing: list[Any] = [None] * len(self.gradients)
+        self.gradients, self._within = nothing, gradients
 
     def walk(self) -> Nodes:
         """Visit every node, once. That is too slow for a planned step."""
         if self._nodes is not None:
             return self._nodes
-        nodes = list(walk(seed.edge.node for seeds in self._seeds for seed in seeds))
-        uses = (getattr(node, "use", None) for node in nodes)
-        found = Nodes({use for use in uses if isinstance(use, ParamUse)}, {}, [], [])
+        nodes = list(walk(self.tops()))
+        uses = ((getattr(node, "use", None), node) for node in nodes)
+        found = Nodes({use: node for use, node in uses if isinstance(use, ParamUse)}, {}, [], [])
         ties = (root.node for chain in self.chains for root in chain.roots)
         for node in [*nodes, *walk(ties, set(nodes))]:
             if (leaf := torch_compat.leaf_of(node)) is not None:
@@ -112,13 +122,17 @@ class Graph:
         *,
         last: bool = False,
         intercepted: bool = True,
+        feeds_leaves: bool | None = None,
     ) -> dict[str, Tensor]:
         """Run the backward, and return the gradients that leaked. Other `gradients` are used up.
 
-        Only the `last` sweep frees the graph, and gives other leaves their gradients. A graph that
-        was not `intercepted` is not recomputed under the interceptor either.
+        Only the `last` sweep frees the graph. By default it is the one that `feeds_leaves`, other
+        than parameters, their gradients. A graph that was not `intercepted` is not recomputed under
+        the interceptor either.
         """
-        nodes = self._nodes if last else self.walk()
+        feeds_leaves = last if feeds_leaves is None else feeds_leaves
+        plain = last and feeds_leaves
+        nodes = self._nodes if plain else self.walk()
         retain = not last or any(seeds[0].retained for seeds in self._seeds)
         roots, stubs = self._load(list(self.gradients) if gradients is None else gradients)
         interceptor = self._recorder.interceptor
@@ -129,7 +143,7 @@ class Graph:
                 self.gradients, self._seeds, self._nodes = [], [], None
             else:
                 stack.enter_context(self._recorder.layout.keeping_prefetch_order())
-            if nodes is None or (last and not nodes.leaks):  # a parameter's gradient is refused
+            if nodes is None or (plain and not nodes.leaks):  # a parameter's gradient is refused
                 with interceptor.listening(listener, intercepted and interceptor.recomputes):
                     torch.autograd.backward(roots, stubs, retain)
                 return {}
@@ -137,7 +151,7 @@ class Graph:
             with interceptor.listening(listener, intercepted), interceptor.provenance.expecting():
                 found = torch.autograd.grad(roots, leaves, stubs, retain, allow_unused=True)
         for leaf, gradient in zip(nodes.other_leaves, found[len(nodes.leaks) :], strict=True):
-            if last and gradient is not None:
+            if feeds_leaves and gradient is not None:
                 torch.autograd.backward([leaf], [gradient])  # type: ignore[list-item]
         return {name: g for name, g in zip(nodes.leaks, found, strict=False) if g is not None}
 
@@ -151,7 +165,8 @@ class Graph:
                 seed.load(gradients.pop(0))
             roots += [*(seed.edge for seed in seeds), *chain.roots]
             stubs += [*(seed.stub for seed in seeds), *chain.gradients]
-        return roots, stubs
+        within, self._within = self._within, []
+        return roots + [edge for edge, _ in within], stubs + [gradient for _, gradient in within]
 
 
 def branch_of(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:

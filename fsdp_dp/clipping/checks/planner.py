@@ -4,11 +4,14 @@ A planned step only tests that the forward had the same uses as a checked one, i
 and that no parameter has leaked. Any mismatch makes it a checked step.
 """
 
+import itertools
+import operator
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from fsdp_dp import platforms
+from fsdp_dp.clipping.backward import budget
 from fsdp_dp.clipping.backward.collector import stale
 from fsdp_dp.clipping.backward.graph import Graph
 from fsdp_dp.clipping.checks.layout_cache import (
@@ -25,16 +28,19 @@ from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.param_use import ParamUse
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.routing import strayed
+from fsdp_dp.clipping.styles import ClippingStyle
+from fsdp_dp.parallel.blocks import block_prefixes
 from fsdp_dp.precision.dtypes import HALF
 
 _PROBED_TOO_OFTEN = 3  # steps in a row, beyond the first two
+_CHECKPOINTED = operator.attrgetter("checkpointed")
 
 
 class StepPlan(NamedTuple):
     assignments: Mapping[ParamUse, RowAssignment | None]  # None where the loss has no use for it
     general: list[str]  # the parameters that take the general path
     sweeps: int  # for that path, as many on all shards
-    two_passes: bool
+    recomputed: frozenset[str]  # the parameters that take a second pass, the same on all shards
     may_stack: bool  # not if a hook may write into a gradient while that waits for its like
     has_waited: bool  # for the device, to check or to follow routes
     checks_widths: bool  # whether any shard is to test its padding
@@ -45,6 +51,7 @@ class Planner:
 
     def __init__(self, recorder: ForwardRecorder) -> None:
         self._recorder = recorder
+        self._blocks = block_prefixes(recorder.model)
         self._layouts = RowLayoutCache()
         self._plain: set[Hashable] = set()  # programs in whose graph a walk found nothing to do
         self._probed_in: set[int] = set()  # the steps since the last one that was planned
@@ -52,7 +59,7 @@ class Planner:
         self.checks = 0  # how many backwards were checked
         self.always_probed: str | None = None  # why, while that is so
 
-    def plan(self, calls: list[Call], graph: Graph, one_pass: bool, widths: bool) -> StepPlan:
+    def plan(self, calls: list[Call], graph: Graph, style: ClippingStyle, widths: bool) -> StepPlan:
         """Return the plan for `graph`, or raise if its examples mix. See Note [Probing]."""
         examples, schedule = graph.examples, self._recorder.schedule
         due = examples > 1 and schedule.due("model")
@@ -67,6 +74,7 @@ class Planner:
         known = None if astray else self._layouts.recall(program)
         new = known is None and self._layouts.meet(program)
         general = _general_names(leaks, known or {}, examples)
+        dropped = self._over_budget(graph, program.uses, style)
 
         lockstep = self._recorder.blocks.lockstep
         checks, rounds, sweeps, two_passes, any_widths = lockstep.before_backward(
@@ -74,7 +82,7 @@ class Planner:
             rounds_for(examples) if again or new else 0,
             rounds_for(examples) if known is None else 0,
             examples if general else 0,
-            not one_pass and self._needs_two_passes(graph, program.uses),
+            bool(dropped),
             widths,
         )
         if checks:
@@ -100,8 +108,9 @@ class Planner:
         assignments = found if len(found) == len(uses) else dict.fromkeys(uses) | found
         waited = bool(checks or rounds or sweeps or doubts)
         may_stack = not any(call.intercepted.hooked for call in calls)
+        recomputed = self._on_any_shard(dropped) if two_passes else frozenset()
         return StepPlan(
-            assignments, general, sweeps, bool(two_passes), may_stack, waited, bool(any_widths)
+            assignments, general, sweeps, recomputed, may_stack, waited, bool(any_widths)
         )
 
     def _program(
@@ -114,7 +123,7 @@ class Planner:
         if not due and key in self._plain and not graph.needs_a_walk():
             return program, []
         nodes = graph.walk()
-        if earlier := nodes.reached.difference(uses):
+        if earlier := nodes.reached.keys() - uses:
             raise stale(earlier.pop())
         self._plain.discard(key)
         if len(nodes.reached) < len(uses):
@@ -127,15 +136,21 @@ class Planner:
             self._plain.add(key)
         return program, list(nodes.leaks)
 
-    def _needs_two_passes(self, graph: Graph, uses: Sequence[ParamUse]) -> bool:
-        """Tell whether keeping all per-example gradients would undo the saving of a checkpoint.
-
-        It does not where they cannot outgrow the outputs' gradients, as with small adapters.
-        """
-        names = {name for use in uses if use.checkpointed for name in use.names}
+    def _over_budget(
+        self, graph: Graph, uses: Sequence[ParamUse], style: ClippingStyle
+    ) -> set[str]:
+        """Return the parameters whose records this rank cannot keep. See Note [Two passes]."""
+        if style.by_group or not any(map(_CHECKPOINTED, uses)):
+            return set()
+        if (memory := style.memory) is None:
+            memory = budget.default_budget(self._recorder.layout, graph.gradients)
         shapes = self._recorder.parameters.shapes
-        kept = graph.examples * sum(shapes[name].numel() for name in names)
-        return kept > sum(gradient.numel() for gradient in graph.gradients)
+        return budget.over_budget(uses, shapes, graph.examples, self._blocks, memory)
+
+    def _on_any_shard(self, names: set[str]) -> frozenset[str]:
+        trainable, ranks = self._recorder.parameters.trainable(), self._recorder.layout.ranks
+        flags = ranks.most_among_shards(*(name in names for name in trainable))
+        return frozenset(itertools.compress(trainable, flags))
 
     def _refuse_mixing(self, call: Call, graph: Graph, rounds: int) -> None:
         dtypes = {call.recording.autocast, *call.dtypes, *(g.dtype for g in graph.gradients)}

@@ -81,17 +81,29 @@ def _plain_layer(
         return None
     autocast = torch_compat.any_autocast()
     input = as_autocast_would(input) if autocast else input
-    torch_compat.set_grad_enabled(False)
-    try:
-        if autocast:  # which would cache a parameter's cast, without its graph
+    if autocast:  # which would cache a parameter's cast, without its graph
+        with torch.no_grad():
             weight = as_autocast_would(weight)
             bias = None if bias is None else as_autocast_would(bias)
-        output = op(bias, input, weight) if transposed else op(input, weight, bias)
+    operands = (bias, input, weight) if transposed else (input, weight, bias)
+    if torch_compat.saved_tensors_hooks() is None:
+        return interceptor.tap_product(_product(op, operands), formula, input, weight, transposed)
+    # A checkpoint's recomputation ends at the last tensor that is saved. With the tap before the
+    # product, it skips a block's last layer, as it does without privacy.
+    shape = *input.shape[:-1], weight.shape[transposed]
+    blank = input.new_empty_strided(shape, [0] * len(shape))
+    output = interceptor.tap_product(blank, formula, input, weight, transposed)
+    output.data = _product(op, operands)
+    return output
+
+
+def _product(op: Any, operands: tuple[Any, ...]) -> Tensor:
+    torch_compat.set_grad_enabled(False)
+    try:
+        output = op(*operands)
     finally:
         torch_compat.set_grad_enabled(True)
-    if torch_compat.is_view(output):  # which would forbid writes in place
-        output = output.detach()
-    return interceptor.tap_product(output, formula, input, weight, transposed)
+    return output.detach() if torch_compat.is_view(output) else output  # for writes in place
 
 
 def _record(
