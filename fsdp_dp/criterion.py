@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fsdp_dp import check
 from fsdp_dp.clipping.forward.call import Call, trace_to_model
 from fsdp_dp.clipping.hooks import ModelHooks
+from fsdp_dp.documents import Documents, document_sums, token_axis
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following.batches import as_source
 from fsdp_dp.following.tensor import plain
@@ -58,13 +59,15 @@ class PrivateCriterion:
             terms, args, kwargs = map_tensors(
                 lambda t: turn.forth(t) if t.shape == native else t, (terms, args, kwargs)
             )
-        examples = self._count_examples(terms, shape, call)
-        if examples == 0:
+        if call and call.documents and self._runs_over_tokens(terms, call.documents):
+            examples, losses = (
+                call.examples,
+                self._of_documents(terms, call.documents, args, kwargs),
+            )
+        elif examples := self._count_examples(terms, shape, call):
+            losses = self._of_rows(terms, examples, args, kwargs)
+        else:
             return terms.sum()
-        rows, divisors = terms.reshape(examples, -1), self._divisors(terms, examples, args, kwargs)
-        if type(divisors) is Tensor and type(rows) is not Tensor:
-            as_source(divisors, ~0)  # so that the checks replace them with the examples
-        losses = rows.mean(1) if divisors is None else rows.sum(1) / divisors
         if call is None:
             return losses.mean() if self._loss_reduction == "mean" else losses.sum()
         # A loss that is not finite may have a finite gradient, which must not count either.
@@ -129,6 +132,29 @@ class PrivateCriterion:
             )
         return examples
 
+    def _of_rows(self, terms: Tensor, examples: int, args: Any, kwargs: Any) -> Tensor:
+        rows, divisors = terms.reshape(examples, -1), self._divisors(terms, examples, args, kwargs)
+        if divisors is None and (counted := self._counted(args, kwargs)) is not None:
+            divisors = counted.reshape(examples, -1).sum(1).clamp(min=1)
+        if type(divisors) is Tensor and type(rows) is not Tensor:
+            as_source(divisors, ~0)  # so that the checks replace them with the examples
+        return rows.mean(1) if divisors is None else rows.sum(1) / divisors
+
+    def _runs_over_tokens(self, terms: Tensor, documents: Documents) -> bool:
+        return terms.shape != (documents.count,) and token_axis(terms.shape, documents) is not None
+
+    def _of_documents(self, terms: Tensor, documents: Documents, args: Any, kwargs: Any) -> Tensor:
+        """Like `_of_rows`, for the tokens of a packed row."""
+        sums = document_sums(terms, documents)
+        if getattr(self.original, "reduction", None) == "batchmean":  # over the first axis
+            firsts = torch.ones_like(terms.reshape(len(terms), -1)[:, 0])
+            return sums / document_sums(firsts, documents).clamp(min=1) if len(terms) > 1 else sums
+        if self._divisors(terms, documents.count, args, kwargs) is not None:
+            return sums
+        counted = self._counted(args, kwargs)
+        counted = torch.ones_like(terms, dtype=torch.bool) if counted is None else counted
+        return sums / document_sums(counted, documents).clamp(min=1)
+
     def _divisors(self, terms: Tensor, examples: int, args: Any, kwargs: Any) -> Any:
         """Return what the criterion's reduction would divide each example by. None is a mean."""
         reduction = getattr(self.original, "reduction", "none")
@@ -139,10 +165,14 @@ class PrivateCriterion:
         if isinstance(self.original, nn.CTCLoss):
             lengths = kwargs["target_lengths"] if "target_lengths" in kwargs else args[3]
             return torch.as_tensor(lengths, device=terms.device).clamp(min=1)
+        return None
+
+    def _counted(self, args: Any, kwargs: Any) -> Tensor | None:
+        """Return which labels a mean counts, unless all."""
         ignored = getattr(self.original, "ignore_index", None)
         target = kwargs.get("target", args[1] if len(args) > 1 else None)
         if ignored is not None and isinstance(target, Tensor) and not target.is_floating_point():
-            return (target != ignored).reshape(examples, -1).sum(1).clamp(min=1)
+            return target != ignored
         return None
 
 

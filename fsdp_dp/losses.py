@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_dp import check
+from fsdp_dp.clipping.forward.call import documents_behind
 from fsdp_dp.clipping.head.call import Request, Result, call_for_losses, find_heads
+from fsdp_dp.documents import document_sums
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import widen
 
@@ -143,9 +145,15 @@ def head_input(loss: ChunkedLoss, labels: Tensor, /, *args: Any, **kwargs: Any) 
 
 
 def _example_means(terms: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-    """Return the mean of each example's `terms` over its labels that count, or zero."""
-    shape = len(labels), labels.shape[1:].numel()
-    return terms.reshape(shape).sum(1) / (labels != ignore_index).reshape(shape).sum(1).clamp(min=1)
+    """Return the mean of each example's `terms` over its labels that count, or zero.
+
+    In the private loader's packed rows, each document is an example.
+    """
+    shape, counted = (len(labels), labels.shape[1:].numel()), labels != ignore_index
+    if shape[0] == 1 and (documents := documents_behind(terms)) is not None:
+        sums, counts = (document_sums(t.reshape(shape), documents) for t in (terms, counted))
+        return sums / counts.clamp(min=1)
+    return terms.reshape(shape).sum(1) / counted.reshape(shape).sum(1).clamp(min=1)
 
 
 def _token_losses(

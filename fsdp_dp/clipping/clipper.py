@@ -24,7 +24,7 @@ from fsdp_dp.clipping.forward.call import Call, OutputGradients, common_examples
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.gradients import rounding
 from fsdp_dp.clipping.gradients.people import People
-from fsdp_dp.clipping.loop import groups
+from fsdp_dp.clipping.loop import faults, groups
 from fsdp_dp.clipping.loop.checker import Examination, LoopChecker
 from fsdp_dp.clipping.styles import ClippingStyle
 from fsdp_dp.errors import UnsupportedModelError
@@ -101,6 +101,9 @@ class Clipper:
         self._ledger.matcher.note_pass(record)
         self.dropped.note(len(batch.people or range(record.rows)), *batch.count_dropped())
         self._unsettled = batch
+        if batch.has_spread_nan():
+            record.fault = faults.SPREAD_NAN
+            self._refuse(record.fault)
 
     def run_for_inputs(
         self, call: Call, inputs: ModelInputs, gradients: Sequence[Tensor | None], last: bool
@@ -314,6 +317,8 @@ class Clipper:
         graph.gradients, batch.set_aside = batch.gradients, SetAside(waits=True, earlier=earlier)
         del runs, run
         self._clip(batch, graph, None)
+        if batch.has_spread_nan():
+            raise UnsupportedModelError(faults.SPREAD_NAN)
         self._accumulator.commit()
         self.dropped.note(0, *batch.count_dropped())
         self.votes += batch.read_flags()

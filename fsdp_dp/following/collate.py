@@ -51,6 +51,9 @@ class Findings(NamedTuple):
     ragged: bool = False  # whether some field is neither padded nor of one size for all records
     # If a field is a list, the tensors of one record in each field, and 0 for those that are not.
     listed: tuple[int, ...] = ()
+    packed: bool = False  # whether it packs the records into one row. See Note [Packed rows].
+    reorders: bool = False  # whether it packs them in another order than it got them in
+    shared_rows: frozenset[int] = frozenset()  # the other leaves with rows of several records
 
     def layout_of(self, leaf: int) -> Layout | None:
         """Return the layout of a leaf that comes before all lists."""

@@ -78,7 +78,9 @@ class Collation:
 
     def _has_new_width(self, origin: Origin) -> bool:
         findings = self.findings
-        if findings.padded or findings.has_gaps or self._new_widths >= _MOST_WIDTHS:
+        if findings.padded or findings.packed or findings.has_gaps:
+            return False
+        if self._new_widths >= _MOST_WIDTHS:
             return False
         is_known = findings.widths(_shapes(origin), origin.size) <= self._widths
         return not is_known or self._has_other_lists(origin)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fsdp_dp.documents import Documents
 from fsdp_dp.following.numbers import Numbers
 
 _IN_USE = 3  # the origins that a model saw last, whose nodes are kept
@@ -27,6 +28,7 @@ class Origin:
     size: int
     indices: Sequence[int] = ()  # in the data set
     collation: Any = None  # the `Collation` that made it
+    documents: Documents | None = None  # if the examples are packed into one row
     width: int = 1  # the second size of its first tensor that has one, which may be padded
     sources: list["weakref.ref[Node]"] = field(default_factory=list)
     number: int = field(default_factory=_NUMBERS.__next__)

@@ -1,6 +1,8 @@
 """Finds out what a collate function does, by calling it with records replaced."""
 
 import inspect
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from fsdp_dp.documents import find_documents
 from fsdp_dp.following.batching import Batch, Batching, fetches_batches, listed
 from fsdp_dp.following.collate import Findings, Layout, Padded, Shapes, may_index
 from fsdp_dp.following.comparisons import RECORDS, Comparison, Fields, best_layouts, compare, digest
@@ -38,7 +41,9 @@ class _UnknownFields(Exception):
 def study(batching: Batching, indices: Sequence[int], shapes: Shapes, number: int) -> Findings:
     """Try records of the batch with these `indices` and `shapes`, under seeds of this `number`."""
     try:
-        return _Study(batching, indices, number * _SEEDS_TO_REFUSE).findings(shapes)
+        seed = number * _SEEDS_TO_REFUSE
+        packs = find_documents(batching.make([[*indices, 0][0]] * 2, seed).leaves, 2)
+        return (_PackStudy if packs else _Study)(batching, indices, seed).findings(shapes)
     except _UnknownFields:
         return Findings({}, has_gaps=True)
 
@@ -76,7 +81,7 @@ class _Study:
             chosen, mixed = self._judge(layouts)
         mixes, is_open = self._verdict(mixed)
         padded = None
-        if not ragged and not any(self._listed) and len(set(self._sizes.values())) > 1:
+        if not ragged and self._may_pad():
             padded, cuts = self._padded()
             mixes |= cuts
         in_step = [trial.change for trial in self._trials if trial.in_step]
@@ -93,7 +98,37 @@ class _Study:
             has_gaps=bool(ragged or is_open or not explained or self._unsteady or never_compared),
             ragged=ragged,
             listed=tuple(self._of_tensors) if any(self._of_tensors) else (),
+            shared_rows=self._shared_rows(chosen),
         )
+
+    def _may_pad(self) -> bool:
+        return not any(self._listed) and len(set(self._sizes.values())) > 1
+
+    def _shared_rows(self, layouts: dict[int, Layout]) -> frozenset[int]:
+        """Return the fields whose rows are not counted by record, and of which two change one."""
+        records, spare = self._chosen[:-1], self._chosen[-1]
+        fields = [
+            field
+            for field, four in enumerate(self._four)
+            if not any(self._listed[: field + 1]) and isinstance(four, Tensor) and four.dim() > 1
+            if not (layouts.get(field) and layouts[field].rows)
+        ]
+        if not fields or len(records) < 2 or (self._draws and self._sorts):
+            return frozenset()
+        few = records[:RECORDS]
+        thrice = [self._make([index] * 3).leaves for index in few]
+        together, whole = self._make(few).leaves, self._make(records).leaves
+        changed = [
+            self._make([*records[:place], spare, *records[place + 1 :]]).leaves
+            for place in range(len(few))
+        ]
+        found = set()
+        for field in fields:
+            if 3 * len(together[field]) != sum(len(leaves[field]) for leaves in thrice):
+                lost = [_rows(whole[field]) - _rows(leaves[field]) for leaves in changed]
+                if any(first & second for first, second in itertools.combinations(lost, 2)):
+                    found.add(field)
+        return frozenset(found)
 
     def _layouts(self) -> tuple[dict[int, Layout], bool]:
         """Return the layouts, and whether the size of a record's part depends on what it holds."""
@@ -232,10 +267,64 @@ class _Study:
         code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
         return (
             f"{who} mixes examples: replacing one record changed the rows of others, as mixup, "
-            "cutmix, negatives and statistics of the batch do. Make each row from its own record "
-            "alone, with constants that are public."
+            "cutmix, negatives, statistics of the batch and packing into several rows do. Make "
+            "each row from its own record alone, with constants that are public."
             + quoted([code and (code, code.co_firstlineno)])
         )
+
+
+class _PackStudy(_Study):
+    """Takes a packed row for a list of documents. See Note [Packed rows]."""
+
+    def findings(self, shapes: Shapes) -> Findings:
+        found = super().findings(shapes)
+        layouts = {
+            field: layout
+            for field, layout in (found.layouts or {}).items()
+            if isinstance(self._four[field], Tensor)
+        }
+        return found._replace(layouts=layouts, packed=True, reorders=self._reorders())
+
+    def _may_pad(self) -> bool:
+        return False
+
+    def _explains(self, shapes: Shapes) -> bool:
+        return True
+
+    def _shared_rows(self, layouts: dict[int, Layout]) -> frozenset[int]:
+        return frozenset()
+
+    def _layouts(self) -> tuple[dict[int, Layout], bool]:
+        layouts = {}
+        for field, four in enumerate(self._four):
+            if isinstance(four, list) or four.shape[:1] == (4,):
+                layouts[field] = Layout()
+        return layouts, False
+
+    def _reorders(self) -> bool:
+        """Tell whether a record that was replaced, or the rest, turned up in another place."""
+        for trial in self._trials:
+            for before, after in trial.change.columns.values():
+                moved = [place for place in range(RECORDS) if before[place] != after[place]]
+                if trial.in_step and not self._unsteady and moved not in ([], [trial.place]):
+                    return True
+        return False
+
+    def _fields(self, batch: Batch, records: int = RECORDS) -> Fields:
+        documents = find_documents(batch.leaves, records)
+        if documents is None or any(self._listed):
+            raise _UnknownFields
+        fields: Fields = []
+        for leaf in batch.leaves:
+            if documents.marks_borders(leaf) and leaf is not batch.leaves[0]:
+                fields.append([torch.tensor(n, device="cpu") for n in documents.lengths])
+            else:
+                fields.append(documents.split(leaf) if documents.axes_of(leaf.shape) else leaf)
+        return fields
+
+
+def _rows(tensor: Tensor) -> Counter[bytes]:
+    return Counter(digest([row]) for row in tensor)
 
 
 def _all(field: Tensor | list[Tensor]) -> list[Tensor]:

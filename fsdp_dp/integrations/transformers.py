@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from fsdp_dp.clipping.forward.call import documents_behind
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following.tensor import plain
@@ -353,11 +354,12 @@ class _Draws:
 def _require_whole_examples(losses: Tensor, inputs: Any, size: int) -> None:
     """Raise unless each example has equally many losses, or for a scalar, rows of some input."""
     counted = [losses] if losses.dim() else [t for t in tensors_in(inputs) if t.dim()]
-    if losses.dim() > 1 or (size and counted and all(len(t) % size for t in counted)):
+    uneven = size and counted and all(len(t) % size for t in counted)
+    if losses.dim() > 1 or (uneven and (losses.dim() or not documents_behind(losses))):
         raise UnsupportedModelError(
             f"the {'loss' if losses.dim() else 'batch'} has shape {tuple(counted[0].shape)} for "
             f"{size} examples; return one loss per example, and use a collator that gives each "
-            "its own rows"
+            "its own rows, or packs them into one with position_ids"
         )
 
 

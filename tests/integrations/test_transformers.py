@@ -243,21 +243,6 @@ def padding(folder):
             moved_by_one_record(folder, padded_on("right"), compute_loss_func=over_the_width)
 
 
-def packing(folder):
-    def own_loss(self, model, inputs, **_):
-        return model(**inputs).loss
-
-    packed = {"data_collator": transformers.DataCollatorWithFlattening()}
-    packed["train_dataset"] = [{"input_ids": [7, 8, 9]}] * 24
-    for methods in ({}, {"compute_loss": own_loss}):
-        with f.as_under_torchrun(), pytest.raises(UnsupportedModelError, match="its own rows"):
-            trainer_for(folder, "ddp", own=packed, methods=methods).train()
-
-
-def test_a_collator_that_packs_examples_is_refused(pool, tmp_path):
-    pool.run(1, packing, tmp_path)
-
-
 def pretraining(folder):
     ids = torch.arange(1, 5)
     data = [{"input_ids": ids, "labels": ids, "next_sentence_label": 1}]

@@ -18,6 +18,7 @@ from fsdp_dp.clipping.forward.param_use import ParamUse
 from fsdp_dp.clipping.forward.parameters import still_sharded
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder, Replayed
 from fsdp_dp.clipping.forward.tap import Listener
+from fsdp_dp.documents import Documents
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.graphs import walk
 from fsdp_dp.parallel.lockstep import Chain
@@ -29,6 +30,7 @@ class Branch(NamedTuple):
     seeds: list[GradientSeed]  # at the outputs that the loss used
     gradients: list[Tensor]
     chain: Chain
+    documents: Documents | None = None
 
 
 class Nodes(NamedTuple):
@@ -53,6 +55,7 @@ class Graph:
         recorder: ForwardRecorder,
     ) -> None:
         self.examples, self._recorder = examples, recorder
+        self.documents = branches[0].documents  # the examples, if they are packed
         self.gradients = [gradient for branch in branches for gradient in branch.gradients]
         self.chains = [branch.chain for branch in branches]
         self._seeds = [branch.seeds for branch in branches]
@@ -110,10 +113,15 @@ class Graph:
         """Return the outputs' gradients for the `kept` examples alone."""
         if not self.examples:
             return list(self.gradients)
-        return [
-            g.reshape(self.examples, -1).where(kept.to(g.device)[:, None], 0).view(g.shape)
-            for g in self.gradients
-        ]
+
+        def silence(gradient: Tensor) -> Tensor:
+            own = kept.to(gradient.device)
+            tokens = self.documents.spread(own, gradient.shape) if self.documents else None
+            if tokens is not None:
+                return gradient.where(tokens, 0)
+            return gradient.reshape(self.examples, -1).where(own[:, None], 0).view(gradient.shape)
+
+        return list(map(silence, self.gradients))
 
     def sweep(
         self,
@@ -176,7 +184,9 @@ def branch_of(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:
     used = [(*o, g) for o, g in zip(call.outputs.items(), gradients, strict=True) if g is not None]
     call.outputs, call.used = None, [index for index, _, _ in used]
     for _, _, gradient in used:
-        if gradient.dim() == 0 or len(gradient) % max(call.examples, 1):
+        if call.documents:
+            _require_documents(gradient.shape, call.documents)
+        elif gradient.dim() == 0 or len(gradient) % max(call.examples, 1):
             raise UnsupportedModelError(
                 f"the loss uses a model output of shape {tuple(gradient.shape)}, which does "
                 f"not hold the {call.examples} examples along its first dimension. A loss that "
@@ -185,11 +195,24 @@ def branch_of(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:
                 "criterion, or to fsdp_dp.language_model_loss or classification_loss. If the "
                 "model ends in squeeze(), name the dimension"
             )
-    return Branch([seed for _, seed, _ in used], [g for _, _, g in used], call.chain)
+    return Branch([s for _, s, _ in used], [g for _, _, g in used], call.chain, call.documents)
+
+
+def _require_documents(shape: torch.Size, documents: Documents) -> None:
+    if not documents.axes_of(shape) and shape[:1] != (documents.count,):
+        raise UnsupportedModelError(
+            f"the loss uses a model output of shape {tuple(shape)}, which holds neither the "
+            f"{documents.tokens} tokens of the packed row nor its {documents.count} documents. A "
+            "head that pools over the row mixes them, and so does a load-balancing loss. Take the "
+            "loss of each token's logits, or use padded batches"
+        )
 
 
 def replayed_graph(runs: Sequence[Replayed], examples: int, recorder: ForwardRecorder) -> Graph:
     """Return the graph of calls that were run again, the latest first, with no gradients yet."""
     with torch.enable_grad():
-        branches = [Branch(list(map(GradientSeed, run.outputs)), [], run.chain) for run in runs]
+        branches = [
+            Branch(list(map(GradientSeed, run.outputs)), [], run.chain, run.documents)
+            for run in runs
+        ]
     return Graph(branches, examples, recorder)

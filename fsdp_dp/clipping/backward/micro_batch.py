@@ -57,6 +57,11 @@ class MicroBatch:
         self.incomplete = bool(values.get("left out"))
         return values.get("votes", 0.0)
 
+    def has_spread_nan(self) -> bool:
+        """Tell whether one example of a packed row may have made others not finite."""
+        finite = self.set_aside.refined.values()
+        return self.calls[0].documents is not None and sum(not own for own in finite) > 1
+
     def count_dropped(self) -> tuple[int, int]:
         """Return how many examples were not finite, and how many a lower scale may save."""
         dropped = {example for example, finite in self.set_aside.refined.items() if not finite}

@@ -1,7 +1,7 @@
-"""Compares a model's own loss in the batch with that of single examples.
+"""Compares a model's own loss, or a packed row's outputs, with those of single examples.
 
-Replacing examples shows nothing of what depends on their number, as `loss.sum() / len(x)` does.
-See Note [A model's own loss].
+Replacing examples shows nothing of what depends on their number, as `loss.sum() / len(x)` does, or
+on a document's place in the row. See Note [A model's own loss] and Note [Packed rows].
 """
 
 import dataclasses
@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_dp.clipping.checks.borders import crosses_borders
+from fsdp_dp.clipping.checks.changes import relative_change
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.operations import named
 from fsdp_dp.clipping.forward.own_loss import OwnLoss, divided_by_an_argument
-from fsdp_dp.clipping.forward.recorder import ForwardRecorder
+from fsdp_dp.clipping.forward.recorder import ForwardRecorder, Replayed
 from fsdp_dp.clipping.forward.replay import Recording, WithoutDropout
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.random_state import RandomState
@@ -27,42 +29,73 @@ class AloneCheck:
 
     def __init__(self, recorder: ForwardRecorder, call: Call, allowed: float) -> None:
         self._recorder, self._call, self._allowed = recorder, call, allowed
+        self._outputs = call.used
+        if call.documents:  # logits show more than the loss that is made of them
+            row = 1, call.documents.tokens
+            others = (i for i, sample in call.samples.items() if sample.shape[:-1] == row)
+            self._outputs = list(dict.fromkeys([*call.used, *others]))
         self._drew = False  # random numbers, which are others for an example alone
 
     def run(self, examples: int) -> None:
         """Run so many `examples` alone, and raise on all shards if any shard's losses differ."""
         call, ranks = self._call, self._recorder.layout.ranks
         used = [index for index in call.used if index in call.own_losses]
-        if not ranks.most_among_shards(bool(used))[0]:
+        if not ranks.most_among_shards(bool(used or call.documents))[0]:
             return
-        together = self._run(call.recording)
+        whole = self._run(call.recording)
         picked = [n * call.examples // examples for n in range(examples)]
-        runs = {
-            n: self._run(call.recording.of_example(own, call.examples))
-            for n, own in enumerate(picked)
-        }
+        if call.documents:
+            picked[0] = call.documents.exposed
+        together, runs = whole.own_losses, {}
         errors: list[UnsupportedModelError | None] = []
+        for n, own in enumerate(picked):
+            run = self._run(call.recording.of_example(own, call.examples))
+            runs[n] = run.own_losses
+            errors.append(self._judge_document(whole, run, own))
+        del whole, run
         for index in used if call.examples > 1 else ():
             alone = {picked[n]: run[index] for n, run in runs.items() if index in run}
             errors.append(self._judge(call.own_losses[index], together.get(index), alone))
             call.samples[index] = call.own_losses[index].losses()
         error = next(filter(None, errors), None)
         if ranks.most_among_shards(error is not None)[0]:
-            raise error or UnsupportedModelError("the model's own loss was refused on another rank")
+            raise error or UnsupportedModelError("the model was refused on another rank")
 
-    def _run(self, recording: Recording) -> dict[int, OwnLoss]:
-        call = dataclasses.replace(self._call, recording=recording)
+    def _run(self, recording: Recording) -> Replayed:
+        call = dataclasses.replace(self._call, recording=recording, used=self._outputs)
         try:
             with _WithoutNoise():
-                losses = self._recorder.replay(call).own_losses
+                run = self._recorder.replay(call)
         except Exception as error:
             error.add_note(
-                "To check its own loss, the model ran on one example of the batch alone. Give it "
+                "For a check, the model ran on one example of the batch alone. Give it "
                 "arguments that hold the examples along their first dimension."
             )
             raise
         self._drew |= recording.drew
-        return losses
+        return run if self._call.documents else run._replace(outputs=[])
+
+    def _judge_document(
+        self, whole: Replayed, alone: Replayed, number: int
+    ) -> UnsupportedModelError | None:
+        if (documents := self._call.documents) is None or self._drew:
+            return None
+        for index, output, own in zip(self._outputs, whole.outputs, alone.outputs, strict=True):
+            if index in self._call.own_losses:
+                continue
+            packed = documents.split(output)[number]
+            comparable = packed.numel() == own.numel() and not packed.isnan().any()
+            if comparable and relative_change(own, packed) > self._allowed:
+                return crosses_borders("the model", "a document's output is another when alone")
+        # One label more moves a long document's mean by less than half precision rounds it.
+        for index in whole.own_losses.keys() & alone.own_losses.keys():
+            pairs = zip(
+                whole.own_losses[index].counts, alone.own_losses[index].counts, strict=False
+            )
+            for counts, lone in pairs:
+                if counts is not None and lone is not None and lone[0, 0] not in counts[:, number]:
+                    return crosses_borders("the model's loss", "a document has fewer labels alone")
+        return None
 
     def _judge(
         self, loss: OwnLoss, together: OwnLoss | None, alone: dict[int, OwnLoss]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fsdp_dp.clipping.gradients.rows import possible_rows
 from fsdp_dp.clipping.head.deferred import is_stand_in
+from fsdp_dp.documents import Documents
 from fsdp_dp.trees import tensors_in
 
 
@@ -23,19 +24,20 @@ class ModuleCall:
 
 
 @contextlib.contextmanager
-def calls_of(model: nn.Module, examples: int) -> Iterator[ModuleCall]:
+def calls_of(model: nn.Module, examples: int, documents: Documents | None) -> Iterator[ModuleCall]:
     """Record the tree of module calls, with fingerprints of their inputs and outputs."""
     names = {m: f"{n} ({type(m).__name__})" for n, m in model.named_modules() if n}
     stack, counts = [ModuleCall(("the model's forward", 0))], Counter[nn.Module]()
 
     def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-        call = ModuleCall((names[module], counts[module]), _fingerprints((args, kwargs), examples))
+        taken = _fingerprints((args, kwargs), examples, documents)
+        call = ModuleCall((names[module], counts[module]), taken)
         counts[module] += 1
         stack[-1].inner.append(call)
         stack.append(call)
 
     def leave(module: nn.Module, args: Any, output: Any) -> None:
-        stack.pop().given = _fingerprints(output, examples)
+        stack.pop().given = _fingerprints(output, examples, documents)
 
     with contextlib.ExitStack() as hooks:
         for module in names:
@@ -45,13 +47,13 @@ def calls_of(model: nn.Module, examples: int) -> Iterator[ModuleCall]:
         yield stack[0]
 
 
-def _fingerprints(tree: Any, examples: int) -> list[Tensor]:
+def _fingerprints(tree: Any, examples: int, documents: Documents | None) -> list[Tensor]:
     """Return (B, 2) for each way in which the first float tensor may hold the examples."""
     floats = (t for t in tensors_in(tree) if t.is_floating_point() and not is_stand_in(t))
     tensor = next(floats, None)
     if tensor is None or examples < 2 or tensor.layout != torch.strided:
         return []
-    found = []
+    tensor, found = documents.by_document(tensor) if documents else tensor, []
     for rows in possible_rows(tensor.shape[:2], examples):
         values = rows.by_example(tensor, examples).flatten(1).double()
         weights = torch.arange(values.shape[1], device=values.device).double().cos()

@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from fsdp_dp.clipping.forward.param_use import ParamUse
-from fsdp_dp.clipping.gradients.rows import WHOLE, Listed, Rows
+from fsdp_dp.clipping.gradients.rows import WHOLE, Listed, Packed, Rows
+from fsdp_dp.documents import Documents
 
 KEPT = 64  # programs, and solutions for each
 
@@ -21,6 +22,7 @@ class RowAssignment(NamedTuple):
     rows: Rows | Listed | None = None  # None: no gradient is expected, or no layout fits
     general: bool = False  # no layout fits, though the examples do not mix
     unchecked: bool = False  # the probe found zero gradients, and so could not check `rows`
+    irregular: bool = False  # `rows` lists what the probe saw, and follows no layout
 
     def flows(self, use: ParamUse) -> bool:
         """Tell whether the real backward goes on past the use's tap."""
@@ -28,23 +30,30 @@ class RowAssignment(NamedTuple):
 
 
 Assignments = dict[ParamUse, RowAssignment]
+Layout = Rows | Packed
 # For a routed use, the layout is that of the axis at which its route starts.
-Layouts = dict[ParamUse, Rows | None]
+Layouts = dict[ParamUse, Layout | None]
 
 
 class Program:
     """The kinds of use in a forward, in order, and the `outputs` that the loss took."""
 
-    def __init__(self, outputs: Hashable, uses: Sequence[ParamUse], examples: int) -> None:
-        self.uses, self.examples = uses, examples
+    def __init__(
+        self,
+        outputs: Hashable,
+        uses: Sequence[ParamUse],
+        examples: int,
+        documents: Documents | None = None,
+    ) -> None:
+        self.uses, self.examples, self.documents = uses, examples, documents
         self.kinds: dict[Hashable, list[ParamUse]] = {}
         for use in uses:
             self.kinds.setdefault(signature(use, examples), []).append(use)
-        self.key = (outputs, *self.kinds)
+        self.key = (outputs, documents and documents.kind, *self.kinds)
 
 
 class _Verdict(NamedTuple):
-    rows: Rows | None
+    rows: Layout | None
     general: bool
     # The length of the examples' axis over the size of each input. A flattened axis that grows
     # with none of them may hold, say, only the unpadded tokens.
@@ -64,7 +73,14 @@ def signature(use: ParamUse, examples: int) -> Hashable:
     return use.operation, density, use.may_hold_examples_along(0)
 
 
-def rows_of(use: ParamUse, layout: Rows | None, examples: int) -> Rows | Listed | None:
+def rows_of(
+    use: ParamUse, layout: Layout | None, examples: int, documents: Documents | None
+) -> Rows | Listed | None:
+    if isinstance(layout, Packed):
+        assert documents is not None
+        if use.route is None:
+            return layout.listed(use.row_shape[layout.axis], documents)
+        return Listed(0, layout.owners(*use.route, documents))
     if use.route is None or layout is None:
         return layout
     return Listed(0, layout.owners(*use.route, examples))
@@ -100,12 +116,12 @@ class RowLayoutCache:
     def remember(self, program: Program, found: Assignments, layouts: Layouts | None) -> None:
         """Keep what a probe found, if it is beyond doubt and cannot have fitted by chance."""
         unrouted = [
-            (kind, found[use])
+            ((kind, program.documents is None), found[use])
             for kind, uses in program.kinds.items()
             for use in uses
             if use.route is None
         ]
-        self._irregular.update(k for k, a in unrouted if a.general or isinstance(a.rows, Listed))
+        self._irregular.update(k for k, a in unrouted if a.general or a.irregular)
         if layouts is None or any(a.rows and k in self._irregular for k, a in unrouted):
             return
         solution: _Solution = []
@@ -138,7 +154,8 @@ def _applied(solution: _Solution, program: Program) -> Assignments | None:
     ).items():
         if not _holds(use, verdict, program.examples):
             return None
-        found[case] = RowAssignment(rows_of(use, verdict.rows, program.examples), verdict.general)
+        rows = rows_of(use, verdict.rows, program.examples, program.documents)
+        found[case] = RowAssignment(rows, verdict.general)
     return dict(zip(uses, map(found.__getitem__, cases), strict=True))
 
 
@@ -149,9 +166,10 @@ def _holds(use: ParamUse, verdict: _Verdict, examples: int) -> bool:
 
 
 def _densities(
-    use: ParamUse, rows: Rows | None, examples: int
+    use: ParamUse, rows: Layout | None, examples: int
 ) -> frozenset[tuple[int, Fraction] | None]:
-    if use.route or rows is None or rows.axis is None or use.row_shape[rows.axis] == examples:
+    if use.route or rows is None or rows.axis is None:
         return frozenset([None])
-    length = use.row_shape[rows.axis]
+    if (length := use.row_shape[rows.axis]) == examples and not isinstance(rows, Packed):
+        return frozenset([None])
     return frozenset((i, Fraction(length, max(size, 1))) for i, size in enumerate(use.input_sizes))

@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.checks.alone import AloneCheck
+from fsdp_dp.clipping.checks.borders import crosses_borders
+from fsdp_dp.clipping.checks.changes import relative_change
 from fsdp_dp.clipping.checks.culprit import calls_of, find_culprit
 from fsdp_dp.clipping.checks.readings import unmixed_readings
 from fsdp_dp.clipping.checks.rounds import kept_examples
@@ -23,11 +25,9 @@ from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.operations import METADATA, named
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.replay import WithoutDropout
+from fsdp_dp.documents import Documents
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.layout import Layout
-from fsdp_dp.precision.dtypes import wide
-
-_AT_ONCE = 2**18  # elements that are compared in fp32
 
 # How these round depends on the other rows, or on chance.
 _UNSTEADY = {torch_compat.GROUPED_MM, *named("index_add index_add_ scatter_add scatter_add_")}
@@ -54,7 +54,7 @@ class MixingCheck:
 
     def __init__(self, recorder: ForwardRecorder, call: Call, examples: int, half: bool) -> None:
         self._recorder, self._call, self._examples = recorder, call, examples
-        self._recording = call.recording
+        self._recording, self._documents = call.recording, call.documents
         self._same_kernels, self._other_kernels = rounding_allowed(half)
 
     def run(self, rounds: int) -> None:
@@ -88,15 +88,19 @@ class MixingCheck:
         if not layout.ranks.most_among_shards(worst.excess > 1)[0]:
             return
         with _Kernels():
-            with calls_of(model, self._examples) as before:
-                unsteady = _largest_change(reference, self._run(None, False), worst.kept)
-            with calls_of(model, self._examples) as after:
+            with calls_of(model, self._examples, self._documents) as before:
+                again = self._run(None, False)
+                unsteady = _largest_change(reference, again, worst.kept, self._documents)
+                del again
+            with calls_of(model, self._examples, self._documents) as after:
                 self._run(_donors(worst.kept), worst.exaggerate)
         found = worst.excess > max(1, 10 * unsteady / worst.allowed)
         if layout.ranks.most_among_shards(found)[0]:
             where = "the model, on another rank,"
             if found:
                 where = find_culprit(before, after, worst.kept, worst.allowed)
+            if self._documents:
+                raise crosses_borders(where, "replacing some changed the outputs of the others")
             in_its_loss = ""
             if not self._call.own_losses.keys().isdisjoint(self._call.used):
                 in_its_loss = (
@@ -119,7 +123,8 @@ class MixingCheck:
         halves = kept_examples(self._examples, rounds)
         trials = [(kept, False) for kept in halves]
         # Examples that are alike hardly move a statistic, so one more round's are made unlike.
-        measurements = can_be_exaggerated(self._recording.arguments, self._examples)
+        arguments = self._recording.arguments
+        measurements = not self._documents and can_be_exaggerated(arguments, self._examples)
         if self._recorder.layout.ranks.most_among_shards(measurements)[0]:
             trials.append((halves[0], True))
         worst = _Trial(0.0, 1.0, halves[0], False)
@@ -130,7 +135,7 @@ class MixingCheck:
             if kept.any() and self._recording.ended_at.equals(random):
                 same = usual.steady and kernels.shapes == usual.shapes
                 allowed = self._same_kernels if same else self._other_kernels
-                excess = _largest_change(reference, changed, kept) / allowed
+                excess = _largest_change(reference, changed, kept, self._documents) / allowed
                 if excess > worst.excess:
                     worst = _Trial(excess, allowed, kept, exaggerate)
             del changed  # as large as the logits
@@ -186,25 +191,18 @@ def _donors(kept: Tensor) -> Tensor | None:
     return positions[torch.searchsorted(midpoints, 2 * torch.arange(len(kept), device="cpu"))]
 
 
-def _largest_change(reference: list[Tensor], changed: list[Tensor], kept: Tensor) -> float:
+def _largest_change(
+    reference: list[Tensor], changed: list[Tensor], kept: Tensor, documents: Documents | None
+) -> float:
     largest = 0.0
     for before, after in zip(reference, changed, strict=True):
         if before.dim() != after.dim() or len(before) != len(after) or not kept.any():
             continue
         common = tuple(map(slice, map(min, before.shape, after.shape)))  # padding may shrink
-        before, after = (t[common].reshape(len(kept), -1) for t in (before, after))
-        examples = [e for e in kept.nonzero()[:, 0].tolist() if not before[e].equal(after[e])]
-        largest = max([largest, *(_relative_change(before[e], after[e]) for e in examples)])
+        old, new = (
+            documents.split(t[common]) if documents else t[common].reshape(len(kept), -1).unbind()
+            for t in (before, after)
+        )
+        examples = [e for e in kept.nonzero()[:, 0].tolist() if not old[e].equal(new[e])]
+        largest = max([largest, *(relative_change(old[e], new[e]) for e in examples)])
     return largest
-
-
-def _relative_change(before: Tensor, after: Tensor) -> float:
-    """Return how far one example's flat output has moved, or 0 if it held a NaN."""
-    sums = []
-    for old, new in zip(before.split(_AT_ONCE), after.split(_AT_ONCE), strict=True):
-        old, new = old.to(wide(old.dtype)), new.to(wide(new.dtype))
-        sound = old.abs() < 1e15  # neither NaN nor a stand-in for minus infinity
-        moved, size = (t.where(sound, 0).norm() for t in (new - old, old))
-        sums.append(torch.stack([moved, size, old.isnan().any().to(size)]))
-    moved, size, nans = torch.stack(sums).double().norm(dim=0)
-    return 0.0 if nans else float((moved / size.clamp(min=1e-20)).nan_to_num(torch.inf))

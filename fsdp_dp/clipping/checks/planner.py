@@ -118,7 +118,7 @@ class Planner:
     ) -> tuple[Program, list[str]]:
         """Return the program of the uses that the loss reaches, and the parameters that leak."""
         outputs = tuple(tuple(call.used) for call in calls)
-        program = Program(outputs, uses, graph.examples)
+        program = Program(outputs, uses, graph.examples, graph.documents)
         key = program.key, tuple(call.intercepted.custom_operations for call in calls)
         if not due and key in self._plain and not graph.needs_a_walk():
             return program, []
@@ -127,9 +127,8 @@ class Planner:
             raise stale(earlier.pop())
         self._plain.discard(key)
         if len(nodes.reached) < len(uses):
-            program = Program(
-                outputs, [use for use in uses if use in nodes.reached], graph.examples
-            )
+            reached = [use for use in uses if use in nodes.reached]
+            program = Program(outputs, reached, graph.examples, graph.documents)
         elif not nodes.leaks and not nodes.custom:
             if len(self._plain) >= KEPT:
                 self._plain.clear()

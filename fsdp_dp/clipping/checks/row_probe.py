@@ -20,8 +20,10 @@ import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.backward.graph import Graph
+from fsdp_dp.clipping.checks.borders import crosses_borders
 from fsdp_dp.clipping.checks.layout_cache import (
     Assignments,
+    Layout,
     Layouts,
     RowAssignment,
     rows_of,
@@ -29,7 +31,7 @@ from fsdp_dp.clipping.checks.layout_cache import (
 )
 from fsdp_dp.clipping.checks.rounds import kept_examples
 from fsdp_dp.clipping.forward.param_use import ParamUse
-from fsdp_dp.clipping.gradients.rows import Listed, Rows, possible_rows
+from fsdp_dp.clipping.gradients.rows import Listed, Packed, Rows, possible_rows
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ranks import Ranks
 
@@ -52,6 +54,7 @@ class RowProbe:
 
     def __init__(self, graph: Graph, uses: Sequence[ParamUse], rounds: int) -> None:
         self._graph, self._uses, self._examples = graph, uses, graph.examples
+        self._documents = graph.documents
         self.assignments: Assignments = dict.fromkeys(uses, RowAssignment())
         self.doubted: str | None = None  # why the layouts may not hold for other batches
         # Bit r of a code is set if round r keeps the example, or gives the row a gradient.
@@ -96,13 +99,25 @@ class RowProbe:
             reached = self._reached_in_earnest(reached)
         for use in reversed(crowded):  # the last lies nearest to the cause
             if use in reached and not use.may_be_crowded:
-                raise mixed(use, self._examples)
+                raise mixed(use, self._examples, self._documents is not None)
             self._assign(use, general=use in reached)
         self._refuse_distortion([u for u in self._distortion if self.assignments[u].rows])
         return None if self.doubted else layouts
 
     def _assign(self, use: ParamUse, **changes: Any) -> None:
         self.assignments[use] = self.assignments[use]._replace(**changes)
+
+    def _rows_of(self, use: ParamUse, layout: Layout | None) -> Rows | Listed | None:
+        return rows_of(use, layout, self._examples, self._documents)
+
+    def _layouts_for(self, shape: tuple[int, ...]) -> list[Layout]:
+        """Return those that axes of these sizes may have."""
+        if self._documents is None:
+            return [*possible_rows(shape, self._examples)]
+        found: list[Layout] = [*map(Packed, possible_rows(shape, self._documents.tokens))]
+        if self._documents.tokens > self._examples:  # equal runs of more would fit only by chance
+            found += [Rows(axis) for axis, size in enumerate(shape) if size == self._examples]
+        return found
 
     def _doubt(self, use: ParamUse, silent: bool = False) -> None:
         reason = "gets a gradient of exactly zero" if silent else "has rows in no fixed order"
@@ -126,12 +141,11 @@ class RowProbe:
             if not self.assignments[use].unchecked:
                 found[signature(use, self._examples), use.row_shape].add(layouts[use])
         for use in uses:
-            rows, _, unchecked = self.assignments[use]
-            if unchecked and not isinstance(rows, Listed):
+            if self.assignments[use].unchecked and not self.assignments[use].irregular:
                 like = found[signature(use, self._examples), use.row_shape]
                 if len(like) == 1 and None not in like and use.route is None:
                     layouts[use] = next(iter(like))
-                    self._assign(use, rows=layouts[use], unchecked=False)
+                    self._assign(use, rows=self._rows_of(use, layouts[use]), unchecked=False)
                 else:
                     self._doubt(use, silent=True)
 
@@ -160,7 +174,7 @@ class RowProbe:
             assert uses[0].route is not None
             left = [
                 rows
-                for rows in possible_rows((uses[0].route.length,), self._examples)
+                for rows in self._layouts_for((uses[0].route.length,))
                 if all(self._route_fits(use, rows) for use in seen)
             ]
             live = any(self._seen[use].any() for use in seen)
@@ -171,32 +185,37 @@ class RowProbe:
                 continue
             for use in uses:
                 layouts[use] = left[0]
-                self._assign(use, rows=rows_of(use, left[0], self._examples))
+                self._assign(use, rows=self._rows_of(use, left[0]))
         return unsettled
 
-    def _route_fits(self, use: ParamUse, rows: Rows) -> bool:
-        assert use.route is not None
-        if not use.may_hold_examples_along(0):
-            return False
-        seen, owners = self._seen[use], rows.owners(*use.route, self._examples)
-        return _within(seen, self._codes.to(seen.device)[owners.to(seen.device)])
+    def _route_fits(self, use: ParamUse, layout: Layout) -> bool:
+        return use.may_hold_examples_along(0) and self._fits(use, self._rows_of(use, layout))
+
+    def _fits(self, use: ParamUse, rows: Rows | Listed | None) -> bool:
+        assert rows is not None
+        seen = self._seen[use]
+        codes = self._codes.to(seen.device)
+        if isinstance(rows, Listed):
+            return _within(seen.movedim(rows.axis, 0), codes[rows.owners.to(seen.device)])
+        return _within(rows.by_example(seen, self._examples), codes)
+
+    def _unrouted(self, use: ParamUse, layout: Layout) -> Rows | Listed:
+        if not isinstance(layout, Packed):
+            return layout
+        return layout.listed(use.row_shape[layout.axis], self._documents)
 
     def _settle(self, use: ParamUse, layouts: Layouts) -> bool:
         """Decide how `use` is handled, unless several examples reach one of its rows."""
         seen = self._seen[use]
-        codes = self._codes.to(seen.device)
-        left = [
-            rows
-            for rows in possible_rows(use.row_shape, self._examples)
-            if _within(rows.by_example(seen, self._examples), codes)
-        ]
+        possible = self._layouts_for(use.row_shape)
+        left = [rows for rows in possible if self._fits(use, self._unrouted(use, rows))]
         unchecked = not seen.any()
         self._assign(use, unchecked=unchecked)
         if not unchecked and len(left) > 1:
             self._doubt(use)
         if usable := [rows for rows in left if use.may_hold_examples_along(rows.axis)]:
             layouts[use] = usable[0]
-            self._assign(use, rows=usable[0])
+            self._assign(use, rows=self._unrouted(use, usable[0]))
             # A table whose rows the examples pick can look like a layout, by chance.
             one_each = use.row_shape[usable[0].axis or 0] == self._examples
             if use.batch_independent and not one_each and not seen.all():
@@ -216,7 +235,7 @@ class RowProbe:
             along = owners.movedim(axis, 0).reshape(owners.shape[axis], -1)
             first = along.amax(1, keepdim=True)
             if ((along == first) | (along == _NOBODY)).all():
-                self._assign(use, rows=Listed(axis, first[:, 0]), unchecked=True)
+                self._assign(use, rows=Listed(axis, first[:, 0]), unchecked=True, irregular=True)
                 self._doubt(use)
                 return True
         self._assign(use, general=True)
@@ -229,7 +248,9 @@ class RowProbe:
         return table.to(seen.device)[seen]
 
 
-def mixed(use: ParamUse, examples: int) -> UnsupportedModelError:
+def mixed(use: ParamUse, examples: int, packed: bool = False) -> UnsupportedModelError:
+    if packed:
+        return crosses_borders(f"something after the {use}", "a token got another's gradient")
     return UnsupportedModelError(
         f"the rows {tuple(use.row_shape)} of the {use} cannot be divided among the {examples} "
         "examples. Something after it mixes examples (a mean, a softmax or attention across the "
@@ -247,22 +268,37 @@ def _within(seen: Tensor, codes: Tensor) -> bool:
 class _RandomGradients:
     """Random output gradients that are made anew for each sweep, from one example's worth.
 
-    The examples' differ by a random factor, which is enough for none to cancel another's.
+    The examples' differ by a random factor, which is enough for none to cancel another's. In a
+    packed row, that goes for the tokens.
     """
 
     def __init__(self, graph: Graph) -> None:
         self._shapes, self._count = [g.shape for g in graph.gradients], max(graph.examples, 1)
-        self._rows = [_random((1, g.numel() // self._count), g, 1 / 16) for g in graph.gradients]
-        factors = _random((self._count,), torch.empty(0, device="cpu"), 1 / 2)
-        self._factors = factors + factors.sign() / 2
+        self._documents = documents = graph.documents
+        self._factors = _random_factors(self._count)
+        self._of_tokens = _random_factors(documents.tokens if documents else 0)
+        self._rows = []
+        for gradient in graph.gradients:
+            shape = [1, gradient.numel() // self._count]
+            if documents and (axes := documents.axes_of(gradient.shape)):
+                shape = [1 if axis == axes[0] else size for axis, size in enumerate(gradient.shape)]
+            self._rows.append(_random(tuple(shape), gradient, 1 / 16))
 
     def times(self, weights: Tensor | float) -> list[Tensor]:
         """Return them, with each example's multiplied by its weight."""
         if isinstance(weights, Tensor) and len(weights) < self._count:  # the batch is empty
             weights = 1
-        factors = (self._factors * weights)[:, None]
-        pairs = zip(self._rows, self._shapes, strict=True)
-        return [(row * factors.to(row)).view(shape) for row, shape in pairs]
+        factors, found = self._factors * weights, []
+        for row, shape in zip(self._rows, self._shapes, strict=True):
+            own = self._documents.spread(factors, shape) if self._documents else None
+            own = factors[:, None] if own is None else own * self._of_tokens.view_as(own)
+            found.append((row * own.to(row)).view(shape))
+        return found
+
+
+def _random_factors(count: int) -> Tensor:
+    factors = _random((count,), torch.empty(0, device="cpu"), 1 / 2)
+    return factors + factors.sign() / 2
 
 
 def _random(shape: tuple[int, ...], like: Tensor, reach: float) -> Tensor:

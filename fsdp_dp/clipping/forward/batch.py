@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fsdp_dp.documents import Documents
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.identity import identity_of
 from fsdp_dp.trees import children, map_tensors, rebuild, tensors_in
@@ -20,19 +21,31 @@ class BatchShape(NamedTuple):
 
 
 class Batch:
-    """The arguments of one call. The examples lie along the first axis of its tensors."""
+    """The arguments of one call. The examples lie along the first axis of its tensors.
 
-    def __init__(self, arguments: Any) -> None:
+    Or else they are the `documents` of one row, and `shape` is that row's. See Note [Packed rows].
+    """
+
+    def __init__(self, arguments: Any, documents: Documents | None = None) -> None:
         self.tensors = tensors_in(arguments)
+        self.packed = documents is not None
+        self.documents = documents if documents and documents.count else None
         self._shapes = shapes = [t.shape for t in self.tensors if t.dim()]
         self.empty = bool(shapes) and shapes[0][0] == 0 and not _are_empty_bags(shapes)
         likeliest = [shape for shape in shapes if len(shape) > 1 and shape[0] != 1] or shapes
         self._likeliest = likeliest[0] if likeliest and not self.empty else torch.Size([1])
+        if self.packed:
+            self.empty, self._likeliest = self.documents is None, torch.Size([1])
         lengths = frozenset(size for shape in shapes for size in shape[1:])
         self.shape = BatchShape(max(self._likeliest[0], 1), lengths)
         self.has_numbers = _holds_numbers(arguments)  # such as a list of lengths
         self._arguments = arguments
         self.identity = identity_of(self.tensors)
+
+    @property
+    def examples(self) -> int:
+        """Their likely number, and 1 for a placeholder."""
+        return self.documents.count if self.documents else self.shape.examples
 
     @property
     def numbers(self) -> list[Any]:
@@ -49,6 +62,8 @@ class Batch:
         examples = self.shape.examples
         if tensor.dim() == 0:
             return True
+        if self.documents:
+            return False
         if tensor.is_floating_point():
             return len(tensor) == 1 < examples and tensor is not self.tensors[0]
         if len(tensor) != examples:
@@ -72,6 +87,8 @@ class Batch:
         """Return the number of examples, and the sizes of the inputs that hold them."""
         if self.empty:
             return 0, (0,)
+        if self.documents:
+            return self.documents.count, (self.documents.tokens,)
         shapes = self._shapes
         if len({shape[0] for shape in shapes}) > 1:  # some are shared, such as a causal mask
             leading = next((len(t) for t in tensors_in(output) if t.dim() and t.requires_grad), 0)
@@ -85,7 +102,12 @@ class Batch:
         return shapes[0][0], tuple(shape.numel() for shape in shapes)
 
 
-def with_examples(arguments: Any, donors: Tensor | None, exaggerate: bool = False) -> Any:
+def with_examples(
+    arguments: Any,
+    donors: Tensor | None,
+    exaggerate: bool = False,
+    documents: Documents | None = None,
+) -> Any:
     """Return a copy of the arguments in which example i is replaced by example `donors[i]`.
 
     With `exaggerate`, the replacements' measurements are scaled and shifted far off.
@@ -96,7 +118,9 @@ def with_examples(arguments: Any, donors: Tensor | None, exaggerate: bool = Fals
     def replace(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:
             copy = tensor.clone()
-            if donors is not None and tensor.shape[:1] == donors.shape:
+            if donors is not None and documents:
+                copy.copy_(documents.refilled(tensor, donors))
+            elif donors is not None and tensor.shape[:1] == donors.shape:
                 if not (several and _is_pattern(tensor)):
                     copy.copy_(tensor[donors.to(tensor.device)])
                 if exaggerate and _holds_measurements(tensor):
@@ -108,10 +132,13 @@ def with_examples(arguments: Any, donors: Tensor | None, exaggerate: bool = Fals
     return map_tensors(replace, arguments)
 
 
-def one_example(arguments: Any, example: int, examples: int) -> Any:
+def one_example(arguments: Any, example: int, examples: int, documents: Documents | None) -> Any:
     """Return the arguments for a batch that holds one of the `examples` alone."""
     batch, rows = Batch(arguments), slice(example, example + 1)
-    cut = {id(t): t[rows] for t in batch.tensors if batch.has_row_for_each(t, examples)}
+    if documents:
+        cut = {id(t): documents.repacked(t, [example]) for t in batch.tensors}
+    else:
+        cut = {id(t): t[rows] for t in batch.tensors if batch.has_row_for_each(t, examples)}
 
     def alone(tree: Any) -> Any:
         if isinstance(tree, Tensor):
@@ -123,7 +150,7 @@ def one_example(arguments: Any, example: int, examples: int) -> Any:
         entries = children(tree)
         return rebuild(tree, {k: alone(v) for k, v in entries.items()}) if entries else tree
 
-    return alone(arguments) if examples > 1 else arguments
+    return alone(arguments)
 
 
 def can_be_exaggerated(arguments: Any, examples: int) -> bool:

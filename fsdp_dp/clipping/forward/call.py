@@ -11,6 +11,7 @@ from fsdp_dp.clipping.forward.batch import BatchShape
 from fsdp_dp.clipping.forward.interceptor import Intercepted
 from fsdp_dp.clipping.forward.own_loss import OwnLoss
 from fsdp_dp.clipping.forward.replay import Recording
+from fsdp_dp.documents import Documents
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.graphs import walk
 from fsdp_dp.identity import Identity
@@ -42,6 +43,11 @@ class Call:
     outputs: dict[int, GradientSeed] | None = None
     used: list[int] = field(default_factory=list)  # the indices of those that the loss used
 
+    @property
+    def documents(self) -> Documents | None:
+        """Its examples, if they are packed into one row."""
+        return self.recording.documents if self.examples else None
+
     def release(self, keep_arguments: bool = False) -> None:
         """Let go of all that a loss which is kept would otherwise keep alive."""
         self.intercepted, self.chain = Intercepted([], [], [], 0, False), Chain()
@@ -67,6 +73,11 @@ def common_examples(calls: list[Call]) -> int:
             f"one loss depends on calls of the model with {sorted(counts)} examples; give each "
             "call the same examples in the same order, or call backward once per call"
         )
+    if any(call.documents != calls[0].documents for call in calls):
+        raise UnsupportedModelError(
+            "one loss depends on calls of the model that are not packed alike; give each call the "
+            "same row, or call backward once per call"
+        )
     return calls[0].examples
 
 
@@ -80,6 +91,14 @@ def second_backward() -> RuntimeError:
 def trace_to_model(tensor: Tensor) -> Call | None:
     """Return a private model's call that `tensor` comes from, if there is one."""
     return next(filter(None, map(call_of, walk([tensor.grad_fn]))), None)
+
+
+def documents_behind(tensor: Tensor) -> Documents | None:
+    """Return the documents, if `tensor` comes from a private model's call on a packed row."""
+    if not Documents.in_use:  # so that other programs' losses compile whole
+        return None
+    call = torch.compiler.disable(trace_to_model)(tensor)
+    return call.recording.documents if call else None
 
 
 def call_of(node: Any) -> Call | None:

@@ -61,6 +61,7 @@ class OwnLoss:
             tuple(isinstance(value, Tensor) or (value == 0,) for value in self.inputs),
             tuple((step.func, *map(results.get, step.operands)) for step in steps),
         )
+        self.counts = [total.counts for total in inputs]
         self.readings = [total.readings for total in inputs]
         self.routed = any(kind.routed for own in self.readings if own for kind in own.kinds)
 

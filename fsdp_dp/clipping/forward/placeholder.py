@@ -52,6 +52,26 @@ class Placeholder:
         return map_tensors(fill_and_attach, arguments)
 
 
-def without_placeholder(output: Any) -> Any:
+def with_one_token(arguments: Any) -> Any:
+    """Return the arguments of a packed row of no documents with one, of a single token."""
+
+    def fill(tensor: Tensor) -> Tensor:
+        if tensor.shape == (0,) and tensor.dtype == torch.int32:  # the offsets
+            return torch.arange(2, dtype=tensor.dtype, device=tensor.device)
+        if tensor.numel():
+            return tensor
+        filled = tensor.new_zeros([max(size, 1) for size in tensor.shape])
+        return filled + tensor.sum() if tensor.requires_grad else filled
+
+    return map_tensors(fill, arguments)
+
+
+def without_placeholder(output: Any, packed: bool) -> Any:
     """Return the output for an empty batch, given that for its placeholder."""
-    return map_tensors(lambda tensor: tensor[:0] if tensor.dim() else tensor, output)
+
+    def cut(tensor: Tensor) -> Tensor:
+        if packed and tensor.shape[:2] == (1, 1):
+            return tensor[:, :0]
+        return tensor[:0] if tensor.dim() else tensor
+
+    return map_tensors(cut, output)

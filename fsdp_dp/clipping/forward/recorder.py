@@ -17,10 +17,11 @@ from fsdp_dp.clipping.forward.call import Call, sample_of
 from fsdp_dp.clipping.forward.interceptor import Intercepted, Interceptor
 from fsdp_dp.clipping.forward.own_loss import OwnLoss, OwnLosses, swapped
 from fsdp_dp.clipping.forward.parameters import Parameters
-from fsdp_dp.clipping.forward.placeholder import Placeholder, without_placeholder
+from fsdp_dp.clipping.forward.placeholder import Placeholder, with_one_token, without_placeholder
 from fsdp_dp.clipping.forward.provenance import Provenance
 from fsdp_dp.clipping.forward.replay import Recording
 from fsdp_dp.clipping.forward.state_guard import StateGuard
+from fsdp_dp.documents import Documents
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.lockstep import Chain
 from fsdp_dp.trees import tensors_in
@@ -33,12 +34,13 @@ class Forward(NamedTuple):
     call: Call | None  # unless no backward can follow
     turn: Turn
     empty: bool
+    packed: bool
     own_losses: OwnLosses
 
     def as_returned(self, output: Any) -> Any:
         """Return a stand-in for `self.output` as the user's code expects it."""
         if self.empty:
-            output = without_placeholder(output)
+            output = without_placeholder(output, self.packed)
         if self.call is not None and self.call.own_losses:
             strayed = any(doubt is True for doubt in self.call.intercepted.doubts)
             output = self.own_losses.reduce(output, self.call.own_losses, strayed)
@@ -50,6 +52,7 @@ class Replayed(NamedTuple):
     chain: Chain
     intercepted: Intercepted  # empty unless that was asked for
     own_losses: dict[int, OwnLoss]
+    documents: Documents | None
 
 
 class _Replay:
@@ -80,6 +83,7 @@ class ForwardRecorder:
         self._calls, self._placeholder = 0, Placeholder()
         self._scalar_outputs: set[int] = set()  # by their index
         # Of the call that is running.
+        self.documents: Documents | None = None  # set before it, if its row is packed
         self._recording: Recording | None = None
         self._batch: Batch | None = None
         self._replay: _Replay | None = None
@@ -98,7 +102,7 @@ class ForwardRecorder:
         turn = self.axes.of_arguments((args, kwargs))
         device = self.parameters.device or self.layout.ranks.device
         self._recording = Recording(
-            (args, kwargs), turn, device, self._generators, self._attributes
+            (args, kwargs), turn, device, self._generators, self._attributes, self.documents
         )
 
     def begin(self, args: Any, kwargs: Any) -> Any:
@@ -110,9 +114,13 @@ class ForwardRecorder:
         self.parameters.follow(self.model)
         turn = self.axes.of_arguments((args, kwargs))
         arguments = turn.forth((args, kwargs))
-        self._batch = batch = Batch(arguments)
+        documents = self._replay.call.recording.documents if self._replay else self.documents
+        self._batch = batch = Batch(arguments, documents)
+        self.interceptor.routes.tokens = documents.tokens if documents else 0
         self.blocks.begin(replaying=self.replaying)
-        if batch.empty:
+        if batch.empty and batch.packed:
+            arguments = with_one_token(arguments)
+        elif batch.empty:
             arguments = self._placeholder.put_into(arguments)
         training = torch.is_grad_enabled() or self.model.training
         replay, interceptor = self._replay, self.interceptor
@@ -150,12 +158,12 @@ class ForwardRecorder:
         self._guard.after_forward()
         self.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
         if recording is None or not torch.is_grad_enabled():
-            return Forward(output, None, turn, batch.empty, self.own_losses)
+            return Forward(output, None, turn, batch.empty, batch.packed, self.own_losses)
         examples, seen.input_sizes[:] = batch.count((output, losses))
-        if max(examples, 1) != batch.shape.examples:
+        if max(examples, 1) != batch.examples:
             own, losses = {}, {}
         output = swapped(output, losses)
-        if examples:
+        if examples and not batch.packed:
             self._placeholder.remember(batch.tensors, examples)
         dtypes = {*[use.dtype for use in seen.uses], *self.parameters.computed_in.values()}
         samples = {i: sample_of(t) for i, t in enumerate(tensors_in(output)) if t.requires_grad}
@@ -164,7 +172,7 @@ class ForwardRecorder:
         shape, identity = batch.shape, batch.identity
         call = Call(self._calls, examples, shape, identity, seen, recording, chain, dtypes, samples)
         call.own_losses = own
-        return Forward(output, call, turn, batch.empty, self.own_losses)
+        return Forward(output, call, turn, batch.empty, batch.packed, self.own_losses)
 
     def replay(
         self,
@@ -195,7 +203,7 @@ class ForwardRecorder:
     def finish_replay(self, output: Any) -> None:
         assert self._replay is not None
         batch, turn, chain = self._end(output)
-        outputs, examples = tensors_in(output), batch.shape.examples
+        outputs, examples = tensors_in(output), batch.examples
         wanted = {index: outputs[index] for index in self._replay.losses}
         own, losses = self.own_losses.split(wanted, examples)
         # Other examples may have led the model to return a constant.
@@ -206,14 +214,14 @@ class ForwardRecorder:
             seen.input_sizes[:] = batch.count((output, losses))[1]
         outputs = tensors_in(swapped(output, losses))
         used = [outputs[index] for index in self._replay.call.used]
-        self._replay.result = Replayed(used, chain, seen, own)
+        self._replay.result = Replayed(used, chain, seen, own, batch.documents)
 
     def _split_losses(
         self, batch: Batch, output: Any
     ) -> tuple[dict[int, OwnLoss], dict[int, Tensor]]:
         if not any(self.interceptor.totals.tables):
             return {}, {}
-        examples, tensors = batch.shape.examples, enumerate(tensors_in(output))
+        examples, tensors = batch.examples, enumerate(tensors_in(output))
         scalars = {index: t for index, t in tensors if t.requires_grad and t.numel() == 1}
         if examples > 1:
             self._scalar_outputs = set(scalars)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.forward.operations import LISTS, named
 from fsdp_dp.clipping.forward.routing import Route
+from fsdp_dp.documents import Documents, document_sums, token_axis
 from fsdp_dp.precision.dtypes import wide, widen
 
 _SUMS, _MEANS, _COUNTS = named("sum"), named("mean"), named("count_nonzero")
@@ -131,6 +132,7 @@ class OwnersKind(NamedTuple):
     interleaved: bool
     routed: bool
     staged: bool
+    packed: bool
 
 
 class Readings(NamedTuple):
@@ -150,32 +152,38 @@ class Owners(NamedTuple):
     interleaved: bool = False  # it is (T · B), and not (B · T)
     route: Route | None = None  # to that axis, if the data has picked the rows
     staged: bool = False  # the elements are those of an earlier reduction's operand
+    documents: Documents | None = None  # if the axis, or the route's, runs over their tokens
 
     @property
     def kind(self) -> OwnersKind:
-        routed = self.route is not None
-        return OwnersKind(self.axis, self.flat, self.interleaved, routed, self.staged)
+        routed, packed = self.route is not None, self.documents is not None
+        return OwnersKind(self.axis, self.flat, self.interleaved, routed, self.staged, packed)
 
     def reduced(self, terms: Terms) -> Tensor:
         """Return the value for each example alone, which is zero where the divisor is."""
         values, weights = terms
-        sums = self._sums(values)
+        sums = self.sums(values)
         if weights is None:
             return sums
         if isinstance(weights, Tensor):
-            return quotient(sums, self._sums(weights))
-        if self.route is None:
+            return quotient(sums, self.sums(weights))
+        if self.route is None and self.documents is None:
             return sums / (weights * max(values.numel() // self.examples, 1))
-        return quotient(sums, self._sums(sums.new_full((), weights).expand(values.shape)))
+        return quotient(sums, self.sums(sums.new_full((), weights).expand(values.shape)))
 
-    def _sums(self, values: Tensor) -> Tensor:
+    def sums(self, values: Tensor) -> Tensor:
         dtype = wide(values.dtype) if values.is_floating_point() else torch.int64
         if self.route is not None:
             positions, length = self.route
-            each = length // self.examples
-            owners = positions % self.examples if self.interleaved else positions // each
+            if self.documents:
+                owners = self.documents.owners(positions.device)[positions]
+            else:
+                each = length // self.examples
+                owners = positions % self.examples if self.interleaved else positions // each
             rows = values[..., None].flatten(1).sum(1, dtype=dtype)
             return rows.new_zeros(self.examples).index_add(0, owners, rows)
+        if self.documents:
+            return document_sums(values.to(dtype), self.documents)
         if self.examples == 1:
             return values.sum(dtype=dtype)[None]
         each = values.shape[self.axis] // self.examples
@@ -219,6 +227,19 @@ class OwnerFinder:
         if route or (shape and shape[0] % examples == 0 and 0 not in axes):
             orders = not self.batch_first, self.batch_first
             found += [Owners(examples, 0, True, interleaved, route) for interleaved in orders]
+        return found
+
+    def fitting_a_row(
+        self, shape: torch.Size, documents: Documents, route: Route | None
+    ) -> list[Owners]:
+        """Like `fitting`, where the examples are packed."""
+        examples = documents.count
+        if route is not None:
+            fits = token_axis((route.length,), documents) is not None
+            return [Owners(examples, route=route, documents=documents)] if fits else []
+        found = [Owners(examples)] if shape[:1] == (examples,) else []
+        if token_axis(shape, documents) is not None:
+            found.insert(0, Owners(examples, documents=documents))
         return found
 
     def narrow(self, key: Hashable, kinds: list[OwnersKind]) -> list[OwnersKind]:

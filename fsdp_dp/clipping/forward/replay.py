@@ -15,6 +15,7 @@ from fsdp_dp import torch_compat
 from fsdp_dp.clipping.forward.axes import Turn
 from fsdp_dp.clipping.forward.batch import one_example, with_examples
 from fsdp_dp.clipping.forward.operations import named
+from fsdp_dp.documents import Documents
 from fsdp_dp.precision.dtypes import autocast_dtype
 from fsdp_dp.random_state import RandomState
 from fsdp_dp.trees import tensors_in
@@ -39,8 +40,10 @@ class Recording:
         device: torch.device,
         generators: Sequence[torch.Generator],
         attributes: Sequence[dict[str, Any]],
+        documents: Documents | None,
     ) -> None:
         self.arguments, self._turn = turn.forth(arguments), turn
+        self.documents = documents  # if the arguments are a packed row
         self._device, self._generators = device, generators
         self._versions = [torch_compat.version(tensor) for tensor in tensors_in(arguments)]
         self._random = self.ended_at = RandomState(device, generators)
@@ -65,7 +68,9 @@ class Recording:
     def of_example(self, example: int, examples: int) -> "Recording":
         """Return a copy whose batch holds one of the `examples` alone."""
         alone = copy.copy(self)
-        alone.arguments = one_example(self.arguments, example, examples)
+        if examples > 1:
+            alone.arguments = one_example(self.arguments, example, examples, self.documents)
+            alone.documents = None
         return alone
 
     @property
@@ -80,7 +85,8 @@ class Recording:
         """Call `model` with the same random numbers, and example `donors[i]` in place of i."""
         with self._undone(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real call has given them
-            args, kwargs = self._turn.back(with_examples(self.arguments, donors, exaggerate))
+            arguments = with_examples(self.arguments, donors, exaggerate, self.documents)
+            args, kwargs = self._turn.back(arguments)
             self._random.restore()
             autocast = torch.autocast(self._device.type, self.autocast, self.autocast is not None)
             with autocast, torch_compat.checkpoints_not_reentrant():

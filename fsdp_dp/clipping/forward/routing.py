@@ -49,6 +49,7 @@ class Routes:
         self.of = self._routes.get
         self.moved = ByIdentity[bool]()  # tensors with no gradient whose rows were picked
         self.examples = 1
+        self.tokens = 0  # of a packed row, within which no move is harmless
         self.python_saw_data = False
         self.without_gradients = False  # whether to follow all floats, in a replay that has none
         self._pieces = ByIdentity[bool]()  # cut from the first axis by numbers
@@ -135,7 +136,7 @@ class Routes:
                     self._pieces.put(piece, True)
                     self.pieces_cut += 1
             return False
-        if self._may_hold_examples(tensor) and move.spares(tensor, self.examples):
+        if self._may_hold_examples(tensor) and move.spares(tensor, self.tokens or self.examples):
             return False
         graded = [t for t in operands if t.requires_grad] if torch.is_grad_enabled() else []
         if self.without_gradients:

@@ -30,6 +30,7 @@ from fsdp_dp.clipping.forward.provenance import Provenance
 from fsdp_dp.clipping.forward.reductions import OwnerFinder, Owners, Readings, Terms
 from fsdp_dp.clipping.forward.routing import Routes
 from fsdp_dp.clipping.forward.tables import ByIdentity
+from fsdp_dp.documents import Documents
 from fsdp_dp.operations import GET_DATA
 
 DIVISIONS = named("div divide true_divide __truediv__")
@@ -58,6 +59,7 @@ class Total:
     value: Any = None
     by_example: bool = False  # whether `value` has a row for each, or is a constant
     readings: Readings | None = None  # of a reduction, whose `value` is stacked by them
+    counts: Tensor | None = None  # of each example's labels, stacked alike. Only a replay has them
     summed: bool = False  # whether it holds a sum over the batch that no other sum divides
     by_argument: bool = False  # whether it divides such a sum by one of the model's arguments
     detached: bool = False
@@ -93,6 +95,7 @@ class Totals:
         self.tables = self._table.entries, self._by_node
         self.open = False
         self._examples, self._reductions = 1, 0
+        self._documents: Documents | None = None
         self._numbers: list[Any] = []  # among the arguments
         self._has_scalar_argument = False
         self._counts: list[tuple[Any, Total]] = []  # that Python has taken out
@@ -100,8 +103,8 @@ class Totals:
         self.doubts: dict[Total, list[Tensor | bool]] = {}
 
     def begin(self, batch: Batch) -> None:
-        self.open, self._examples, self._reductions = True, batch.shape.examples, 0
-        self._numbers = batch.numbers
+        self.open, self._examples, self._reductions = True, batch.examples, 0
+        self._numbers, self._documents = batch.numbers, batch.documents
         self._has_scalar_argument = any(
             t.numel() == 1 and (not t.dim() or self._examples > 1) for t in batch.tensors
         )
@@ -203,6 +206,8 @@ class Totals:
         return stage
 
     def _owners(self, rows: Tensor) -> list[Owners]:
+        if self._documents:
+            return self.finder.fitting_a_row(rows.shape, self._documents, self._routes.of(rows))
         return self.finder.fitting(rows.shape, self._examples, self._routes.of(rows))
 
     def _split(
@@ -230,7 +235,12 @@ class Totals:
                 value = torch.stack(values) if len(values) > 1 else values[0][None]
                 value = reductions.root(value) if func in reductions.NORMS else value
             total = Total(value=value, by_example=True, readings=Readings(key, rows.shape, kinds))
-            total.summed = readings[0][1].weights is None
+            weights = readings[0][1].weights
+            total.summed = weights is None
+            is_mask = isinstance(weights, Tensor) and weights.dtype == torch.bool
+            if is_mask and func in reductions.LOSSES and not torch.is_grad_enabled():
+                assert isinstance(weights, Tensor)
+                total.counts = torch.stack([own.sums(weights) for own, _ in readings])
             if routed:
                 self.doubts[total] = doubts
             self._enter(result, total)

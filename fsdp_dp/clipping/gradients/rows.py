@@ -1,10 +1,13 @@
 """Which rows of a tensor belong to which example."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fsdp_dp.documents import Documents
 
 
 class Rows(NamedTuple):
@@ -57,9 +60,29 @@ class Listed:
         positions, filler = (
             slots.to(tensor.device, non_blocking=not tensor.is_cpu) for slots in self._slots
         )
+        self._slots = positions, filler
         picked = tensor.index_select(self.axis, positions.flatten())
         picked.masked_fill_(filler.view(-1, *[1] * (tensor.dim() - self.axis - 1)), 0)
         return picked.unflatten(self.axis, positions.shape).movedim(self.axis, 0)
+
+
+class Packed(NamedTuple):
+    """The tokens of a packed row share an axis as examples would. See Note [Packed rows]."""
+
+    tokens: Rows
+
+    @property
+    def axis(self) -> int:
+        return self.tokens.axis or 0
+
+    def owners(self, positions: Tensor, length: int, documents: Documents) -> Tensor:
+        """Return the document at each of these `positions` on an axis of this `length`."""
+        tokens = self.tokens.owners(positions, length, documents.tokens)
+        return documents.owners(positions.device)[tokens]
+
+    @functools.lru_cache(8)  # noqa: B019  (so that a call's uses share one)
+    def listed(self, length: int, documents: Documents) -> Listed:
+        return Listed(self.axis, self.owners(torch.arange(length, device="cpu"), length, documents))
 
 
 def first_chosen(chosen: Tensor, most: int | None = None) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
-from fsdp_dp.clipping.loop import divisors, faults, loss, widths
+from fsdp_dp.clipping.loop import divisors, faults, lengths, loss, packing, widths
 from fsdp_dp.clipping.loop.coverage import Coverage
 from fsdp_dp.clipping.loop.loss import Loss
 from fsdp_dp.clipping.loop.owners import OwnerFinder, Owners
@@ -65,8 +65,10 @@ class LoopChecker:
 
     def strip(self, arguments: Any) -> Any:
         """Return a call's `arguments` as plain tensors."""
-        self._arguments = arguments
-        return following.stripped(arguments)
+        self._arguments, plain = arguments, following.stripped(arguments)
+        if self._recorder.axes.batch_first:
+            self._recorder.documents = packing.documents_in(arguments, self._ledger.matcher.waiting)
+        return plain
 
     def mark(self, output: Any, call: Call | None) -> Any:
         """Return the call's `output` as followed tensors, unless nothing could need that."""
@@ -89,9 +91,9 @@ class LoopChecker:
                 slots[index] = views[id(tensor)].ref.slot  # type: ignore[attr-defined]
         if call is not None:
             tensors = tensors_in(arguments)
-            owners = self._find_owners(node, call.examples)
+            owners = self._find_owners(node, call, arguments)
             if owners.examples is None:
-                self._adopt(tensors, call.examples)
+                self._adopt(tensors, 1 if call.documents else call.examples)
             serves_inputs = any(tensor.requires_grad for tensor in tensors)
             training = self._recorder.model.training
             resized = call.examples > 1 and self._coverage.is_resized(node, tensors, call.examples)
@@ -106,8 +108,11 @@ class LoopChecker:
     def examine(self, calls: Sequence[Call], refuse: Callable[[str], None]) -> Examination:
         """Have the loss checked when the user's backward is over, and then `refuse` called."""
         rows, identities = calls[0].examples, [call.identity for call in calls]
+        in_fp16 = any(call.documents and torch.float16 in call.dtypes for call in calls)
+        fault = faults.PACKED_IN_FP16 if in_fp16 else None
         if not all(call in self._calls for call in calls):
-            return Examination(Pass(rows, identities, self._recorder.model.training), Owners())
+            record = Pass(rows, identities, self._recorder.model.training, fault=fault)
+            return Examination(record, Owners())
         marked = [self._calls[call] for call in calls]
         owners = _joint(marked)
         record = Pass(rows, identities, any(each.training for each in marked))
@@ -115,8 +120,8 @@ class LoopChecker:
         record.serves_inputs = any(each.serves_inputs for each in marked)
         latest = self._ledger.matcher.latest
         collation = latest.collation.findings if latest else Findings()
-        record.fault, record.unchecked = collation.fault or owners.fault, collation.unchecked
-        record.has_gaps = collation.has_gaps
+        record.fault = fault or collation.fault or owners.fault
+        record.unchecked, record.has_gaps = collation.unchecked, collation.has_gaps
         if (backward := TRACE.backward) is None:
             record.unchecked = faults.NOT_FOLLOWED + quoted([marked[0].node.line])
             return Examination(record, owners)
@@ -124,7 +129,7 @@ class LoopChecker:
             each.node: [each.slots[index] for index in call.used if index in each.slots]
             for call, each in zip(calls, marked, strict=True)
         }
-        found, width_check = Loss(backward.loss, slots, rows, owners), None
+        found, width_check = Loss(backward.loss, slots, rows, owners, calls[0].documents), None
         key, sizes = self._key(found), _sizes(found)
         if rows and not record.fault:
             due = self._schedule.wanted(key) or self._reduction.awaits(key, sizes)
@@ -158,7 +163,8 @@ class LoopChecker:
         self.release_arguments()
         TRACE.sweep(stepped=True)
 
-    def _find_owners(self, node: Node, rows: int) -> Owners:
+    def _find_owners(self, node: Node, call: Call, arguments: Any) -> Owners:
+        rows, studied = call.examples, False
         if (latest := self._ledger.matcher.latest) is not None:
             fresh = [origin for origin in node.origins if not origin.over]
             origin = max(fresh, key=lambda origin: origin.number, default=latest)
@@ -166,10 +172,15 @@ class LoopChecker:
             key, step = ("collate", self._generation), self._schedule.step
             if self._schedule.wanted(key) or origin.collation.is_stale(origin, step):
                 origin.collation.study(origin, step)
+                studied = True
                 if not origin.collation.findings.fault:
                     self._schedule.done(key)
         with torch.no_grad():
-            owners = self._finder.find(node, rows, self._generation)
+            owners = self._finder.find(node, rows, self._generation, call.documents)
+            people, batch_first = bool(self._ledger.epochs.users), self._recorder.axes.batch_first
+            if batch_first and (fault := packing.check(call, arguments, owners, people, studied)):
+                self._generation += 1  # so that the next batch is looked at too
+                return owners._replace(fault=fault + quoted([node.line]))
             if owners.examples is None and latest is not None and rows > 1 and not owners.fault:
                 fault = self._check_copies(node, rows, latest)
                 return owners._replace(fault=fault)
@@ -194,8 +205,9 @@ class LoopChecker:
     def _key(self, found: Loss) -> Hashable:
         node, owners = found.value.node, found.owners
         followed = owners.examples is not None, owners.layout, len(node.origins)
+        packed = found.documents and found.documents.kind
         inputs = tuple(call.inputs for call in found.calls) if _is_padded(owners) else None
-        return "loss", self._generation, node.signature, followed, inputs
+        return "loss", self._generation, node.signature, followed, inputs, packed
 
     def _check_loss(
         self,
@@ -211,6 +223,9 @@ class LoopChecker:
             fault, replay = loss.check(found)
         ledger = self._ledger
         drawn = ledger.epochs.sample_rate is not None and bool(ledger.matcher.waiting)
+        complete = False
+        if found.documents and not fault:
+            fault, complete = lengths.check(found)
         record.fault = (
             fault
             or divisors.check(found)
@@ -219,8 +234,8 @@ class LoopChecker:
             or (width_check.run_loss() if width_check else None)
         )
         again = False
-        if _is_padded(found.owners):
-            complete = width_check is not None and width_check.complete
+        if _is_padded(found.owners) or found.documents:
+            complete |= width_check is not None and width_check.complete
             again, gave_up = self._coverage.note(found.value.node.signature, complete)
             record.has_gaps |= gave_up
         if not replay.gradients.all_reached or loss.has_unfollowed_terms(replay):

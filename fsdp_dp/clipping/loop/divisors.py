@@ -66,7 +66,9 @@ def _owners(loss: Loss, scores: Ref, labels: int) -> Tensor:
     def look(values: Values) -> list[Tensor]:
         return [values[scores.node][scores.slot][:, :_CLASSES].movedim(1, -1).flatten(0, -2)]
 
-    replay = Replacing([scores], (), (), list(loss.calls), range(loss.rows))
+    replay = Replacing(
+        [scores], (), (), list(loss.calls), range(loss.rows), documents=loss.documents
+    )
     (codes,) = replay.find_codes(look, labels, differentiable=False)
     return replay.codes[:, None] == codes
 

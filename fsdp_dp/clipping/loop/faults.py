@@ -14,6 +14,40 @@ LOSS_MIXES = (
     "each example from it alone, as in (losses * mask).sum(1) / mask.sum(1), and take their mean "
     "last. The private criterion, fsdp_dp.language_model_loss and fsdp_dp.classification_loss do."
 )
+LOSS_CROSSES_BORDERS = (
+    "the loss mixes the documents of a packed row: replacing one changed the gradients of others, "
+    "so it would move the sum by many times max_grad_norm. A mean over the row's tokens does that, "
+    "and a shift of the labels unless each document's first label is -100. Compute one loss for "
+    "each document from it alone, and take their mean last. The model's own loss, the private "
+    "criterion, fsdp_dp.language_model_loss and fsdp_dp.classification_loss do."
+)
+_HOW_TO_PACK = (
+    "Keep one document in each record of the data set, with at least one token, and let the "
+    "collate function pack each batch into a single row, as DataCollatorWithFlattening does."
+)
+PACKED_ROWS = (
+    "the model's rows each hold parts of several records, so one record would shift the contents "
+    f"of all, and move the sum by many times max_grad_norm. {_HOW_TO_PACK}"
+)
+PACKED_EARLY = (
+    "position_ids show {documents} documents in the batch, where the number of records drawn is "
+    "{records}. A data set that is packed before the draw gets a guarantee for each pack, and none "
+    f"for a document, as one more would shift all packs. {_HOW_TO_PACK} If each row holds one "
+    "person's own documents, say so with user_ids."
+)
+PACKED_OUT_OF_ORDER = (
+    "the loader's collate_fn reorders the documents that it packs, so the engine cannot tell whose "
+    "they are; with user_ids, keep their order."
+)
+PACKED_IN_FP16 = (
+    "the model computes a packed row in fp16, where one document's overflow turns the gradients of "
+    "all the others into NaN; use bf16, or padded batches."
+)
+SPREAD_NAN = (
+    "several documents of a packed row have gradients that are not finite. Attention spreads one "
+    "document's NaN over the row, so that record would have removed the others from the sum. Find "
+    "the NaN, or use padded batches, in which it drops only its own example."
+)
 OTHER_RECORDS = (
     "the step depends on other records than each example's own: on an earlier batch, on other "
     "ranks', or on a statistic that the collate function took. Queues of negatives, all_gather, "

@@ -11,6 +11,7 @@ from fsdp_dp.clipping.forward.call import trace_to_model
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.owners import Owners, sorts_before
 from fsdp_dp.clipping.loop.replacing import Replacing
+from fsdp_dp.documents import Documents
 from fsdp_dp.following.replay import Values
 from fsdp_dp.following.trace import MANY, Node, Origin, Ref
 from fsdp_dp.precision.dtypes import wide
@@ -27,6 +28,7 @@ class Loss(NamedTuple):
     calls: Mapping[Node, Sequence[int]]  # of the model, with the results that got a gradient
     rows: int
     owners: Owners
+    documents: Documents | None  # which count as the rows, if the calls are on a packed one
 
 
 class OutputGradients:
@@ -62,6 +64,8 @@ class OutputGradients:
         return gradients
 
     def sketches(self, values: Values) -> list[Tensor]:
+        if documents := self._loss.documents:
+            return [documents.by_document(sketch_of_row(g, documents)) for g in self.take(values)]
         return list(map(_sketch, self.take(values)))
 
 
@@ -70,7 +74,9 @@ class LossReplay(Replacing):
 
     def __init__(self, loss: Loss, origins: Sequence[Origin], owners: Sequence[int] | None) -> None:
         calls = list(loss.calls)
-        super().__init__([loss.value], (), origins, calls, owners, sorts_before(calls))
+        super().__init__(
+            [loss.value], (), origins, calls, owners, sorts_before(calls), documents=loss.documents
+        )
         self.gradients, self._loss = OutputGradients(loss), loss
 
     def row_wise(self, node: Node, arguments: Any) -> list[Any]:
@@ -106,8 +112,9 @@ def check(loss: Loss) -> tuple[str | None, LossReplay]:
     else:
         owners = list(range(loss.rows))
         replay = LossReplay(loss, (), owners)
+    mixes = faults.LOSS_CROSSES_BORDERS if loss.documents else faults.LOSS_MIXES
     if (replay.row_codes() & ~replay.codes[owners]).any():
-        return faults.LOSS_MIXES + replay.culprits(), replay
+        return mixes + replay.culprits(), replay
     if examples is not None:
         moved = replay.moved_by_other_records(loss.rows).tolist()
         if any(flag and example != NOBODY for flag, example in zip(moved, examples, strict=True)):
@@ -115,7 +122,7 @@ def check(loss: Loss) -> tuple[str | None, LossReplay]:
     elif sum(origin.size for origin in origins) > 1:  # whose each row is, only the targets know
         targets = LossReplay(loss, origins, None)
         if not targets.fit_one_example(targets.row_codes()).all():
-            return faults.LOSS_MIXES + targets.culprits(), replay
+            return mixes + targets.culprits(), replay
     return None, replay
 
 
@@ -123,6 +130,13 @@ def has_unfollowed_terms(replay: LossReplay) -> bool:
     """Tell whether a constant of the loss is in truth made of the model's outputs."""
     inner = [node.arguments for node in replay.nodes if node not in replay.stops]
     return any(trace_to_model(t) for t in tensors_in(inner) if t.requires_grad)
+
+
+def sketch_of_row(gradient: Tensor, documents: Documents) -> Tensor:
+    """Like `_sketch`, but the tokens of a packed row are kept apart if they come last."""
+    return (
+        gradient if gradient.dim() - 1 in documents.axes_of(gradient.shape) else _sketch(gradient)
+    )
 
 
 def _sketch(gradient: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from fsdp_dp.clipping.checks.schedule import CheckSchedule
 from fsdp_dp.clipping.forward.axes import Axes
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.replacing import Replacing
+from fsdp_dp.documents import Documents
 from fsdp_dp.following import operations as ops
 from fsdp_dp.following.collate import Layout
 from fsdp_dp.following.replay import Replay, Values, refs_in, resolved
@@ -48,7 +49,8 @@ class OwnerFinder:
         self._schedule, self._axes = schedule, axes
         self._known: dict[Hashable, _Known] = {}
 
-    def find(self, call: Node, rows: int, generation: int) -> Owners:
+    def find(self, call: Node, rows: int, generation: int, documents: Documents | None) -> Owners:
+        """Return the owners of a call's `rows`, or of the `documents` that count as those."""
         current = [origin for origin in call.origins if not origin.over] or call.origins
         origins = tuple(sorted(current, key=lambda origin: origin.number))
         examples = sum(origin.size for origin in origins)
@@ -58,14 +60,15 @@ class OwnerFinder:
             return Owners(origins, None if rows else (), Layout())
         if examples == 1 == len(call.origins):
             return Owners(origins, [0] * rows, Layout(rows=rows))
-        key = "rows", generation, call.inputs, len(origins), len(call.origins), rows // examples
+        each = rows // examples, documents is None
+        key = "rows", generation, call.inputs, len(origins), len(call.origins), each
         known = self._known.get(key)
         trusted = known and known.regular and known.evidence >= _EVIDENCE and rows % examples == 0
         if known and trusted and not self._schedule.wanted(key):
             return _laid_out(origins, known.layout)
-        owners = self._replay(call, origins, rows)
+        owners = self._replay(call, origins, rows, documents)
         if owners.fault:  # once more, lest another thread has drawn random numbers meanwhile
-            owners = self._replay(call, origins, rows)
+            owners = self._replay(call, origins, rows, documents)
         known = self._known.setdefault(key, _Known(owners.layout))
         alike = owners.examples is None and not owners.fault  # too much so to be told apart
         if alike and known.layout and known.regular and rows % examples == 0:
@@ -92,10 +95,13 @@ class OwnerFinder:
                     return found[0]
         return None
 
-    def _replay(self, call: Node, origins: tuple[Origin, ...], rows: int) -> Owners:
+    def _replay(
+        self, call: Node, origins: tuple[Origin, ...], rows: int, documents: Documents | None = None
+    ) -> Owners:
         def look(values: Values) -> list[Tensor]:
             arguments = resolved(call.arguments, values)[0][0]
             found = tensors_in(self._axes.of_arguments(arguments).forth(arguments))
+            found = list(map(documents.by_document, found)) if documents else found
             # An integer that has no rows is a length, such as the longest.
             return [t for t in found if t.shape[:1] == (rows,) or _is_shared_measurement(t, rows)]
 

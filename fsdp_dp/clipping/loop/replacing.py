@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.checks.mixing import rounding_allowed
 from fsdp_dp.clipping.checks.rounds import kept_examples, rounds_for
+from fsdp_dp.documents import Documents
 from fsdp_dp.following import operations as ops
 from fsdp_dp.following.collate import Layout, may_index
 from fsdp_dp.following.lines import quoted
@@ -29,7 +30,8 @@ class Replacing(Replay):
     """Replaces the examples of `origins`, which are numbered in a row.
 
     `owners` gives the example of each row of the `stops`, and of the sources with no origin. The
-    `sorts` keep the order that they found, as the rows would otherwise move with the data.
+    `sorts` keep the order that they found, as the rows would otherwise move with the data. If the
+    stops are calls on a packed row, its `documents` count as their rows.
     """
 
     def __init__(
@@ -41,9 +43,10 @@ class Replacing(Replay):
         owners: Sequence[int] | None = None,
         sorts: Sequence[Node] = (),
         tolerance: float = 1e-4,
+        documents: Documents | None = None,
     ) -> None:
         super().__init__(refs, also, stops)
-        self._starts, self.examples = {}, 0
+        self._starts, self.examples, self._documents = {}, 0, documents
         for origin in origins:
             self._starts[origin], self.examples = self.examples, self.examples + origin.size
         self._owners = None if owners is None else torch.tensor(list(owners), device="cpu")
@@ -141,6 +144,8 @@ class Replacing(Replay):
         if origin not in self._starts or not origin.size:
             return tensor
         replaced = self._replaced[self._starts[origin] :][: origin.size]
+        if origin.documents and _runs_over_tokens(tensor, origin.documents):
+            return _refilled(tensor, origin.documents, replaced, self.donors)
         findings = origin.collation.findings
         found = findings.locate(node.leaf, origin.size, len(origin.sources))
         if isinstance(found, Layout) and found.fits(tensor, origin.size):
@@ -161,6 +166,8 @@ class Replacing(Replay):
         if node in self.stops:
             return [t if t is None else self._replace_owned(t) for t in results]
         operands = [tensor.detach() for tensor in tensors_in(arguments) if tensor.dim()]
+        if documents := next((o.documents for o in node.origins if o.documents), None):
+            return self._of_documents(node, operands, results, documents)
         pairs = list(zip(self._real.setdefault(node, operands), operands, strict=True))
         for result in results:
             if result is None or not result.dim() or not result.numel():
@@ -169,6 +176,16 @@ class Replacing(Replay):
             if moved := [_change(a, b, len(a)) > self._tolerance for a, b in like]:
                 _replace_(result, torch.stack(moved).any(0), self.donors)
         return results
+
+    def _of_documents(
+        self, node: Node, operands: list[Tensor], results: list[Any], documents: Documents
+    ) -> list[Any]:
+        """Like `row_wise`, for a call on a packed row."""
+        own = [documents.by_document(t) for t in operands if documents.axes_of(t.shape)]
+        moved = torch.zeros(documents.count, dtype=torch.bool, device="cpu")
+        for real, now in zip(self._real.setdefault(node, own), own, strict=True):
+            moved |= _change(real, now, documents.count) > self._tolerance
+        return [t if t is None else _refilled(t, documents, moved, self.donors) for t in results]
 
     def operation(self, node: Node, args: Any, kwargs: Any) -> Any:
         if _fills_a_selection(node, args):  # whose values would shift with the selected places
@@ -220,6 +237,8 @@ class Replacing(Replay):
         owners = self._owners
         if self._replaced is None or owners is None or not (tensor.dim() and tensor.numel()):
             return tensor
+        if self._documents and _runs_over_tokens(tensor, self._documents):
+            return _refilled(tensor, self._documents, self._replaced[owners], self.donors)
         if len(tensor) % len(owners) == 0:
             _replace_(tensor.unflatten(0, (len(owners), -1)), self._replaced[owners], self.donors)
         return tensor
@@ -247,6 +266,16 @@ def _replace_(rows: Tensor, replaced: Tensor, seed: int) -> None:
     donors = order.roll(1)[order.argsort()]
     places = replaced.nonzero()[:, 0]
     rows[places.to(rows.device)] = rows[donors[places].to(rows.device)]
+
+
+def _runs_over_tokens(tensor: Tensor, documents: Documents) -> bool:
+    return bool(documents.axes_of(tensor.shape)) or documents.marks_borders(tensor)
+
+
+def _refilled(tensor: Tensor, documents: Documents, replaced: Tensor, seed: int) -> Tensor:
+    donors = torch.arange(documents.count, device="cpu")
+    _replace_(donors, replaced, seed)
+    return documents.refilled(tensor, donors)
 
 
 def _fill_(tensor: Tensor, donor: Node | None) -> None:

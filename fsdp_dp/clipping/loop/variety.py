@@ -11,11 +11,13 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
+from fsdp_dp.following.collate import Layout
 from fsdp_dp.following.replay import leaves_of
 from fsdp_dp.following.trace import Node, Origin
 
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
 _MOST_FLOATS, _MOST_VALUES = 2**16, 8
+_LENGTHS = -1  # in place of a tensor's: those of a packed row's documents
 
 
 class Variety:
@@ -46,10 +48,15 @@ class Variety:
 
     def _look(self, origin: Origin) -> bool:
         before = len(self._seen)
+        if origin.documents and len(set(origin.documents.lengths)) > 1:
+            self._seen.add((_LENGTHS, None))
         for node in filter(None, (source() for source in origin.sources if origin.size > 1)):
             unseen = [value for value in self._values if (node.leaf, value) not in self._seen]
             (tensor,), layout = node.values, origin.collation.findings.layout_of(node.leaf)
             readable = tensor.is_cpu and tensor.dtype != torch.bfloat16
+            documents = origin.documents if unseen and readable and tensor.dim() == 2 else None
+            if documents and documents.axes_of(tensor.shape):
+                tensor, layout = documents.by_document(tensor), Layout()
             if not (unseen and readable and layout and layout.fits(tensor, origin.size)):
                 continue
             if tensor.is_floating_point() and tensor.numel() > _MOST_FLOATS:

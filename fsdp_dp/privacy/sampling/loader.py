@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from fsdp_dp.documents import find_documents
 from fsdp_dp.following.batches import follow
 from fsdp_dp.following.study import Collation
 from fsdp_dp.following.trace import Origin
@@ -20,6 +21,7 @@ from fsdp_dp.privacy.sampling.lengths import Units
 from fsdp_dp.privacy.sampling.matching import Epoch, MicroBatch
 from fsdp_dp.privacy.sampling.row_order import KeepingOrder, prints_of
 from fsdp_dp.privacy.sampling.samplers import Sampler, Share
+from fsdp_dp.trees import tensors_in
 
 
 class _Feed:
@@ -130,7 +132,8 @@ class PrivateLoader(DataLoader[Any]):
                 )
             batch = next(loaded) if indices else self._empty_batch()
             rows = prints_of(batch, len(indices)) if micro_batch.people else None
-            origin = Origin(len(indices), indices, self._collation)
+            documents = find_documents(tensors_in(batch), len(indices))
+            origin = Origin(len(indices), indices, self._collation, documents)
             if self._ledger.follows:
                 batch = follow(batch, origin)
             self._ledger.matcher.hand_out(micro_batch._replace(origin=origin, rows=rows))
