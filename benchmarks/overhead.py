@@ -32,9 +32,12 @@ def main() -> None:
                 builders = {"non-private": contenders.non_private, "fsdp_dp": contenders.ours}
                 steps = {key: harness.warmed_up(build(setting)) for key, build in builders.items()}
                 (seconds, _), (_, ratio) = harness.in_turn(steps, options.repeats, device).values()
-                plain, private = (launches(step).total() for step in steps.values())
+                counts: tuple[object, ...] = "–", "–"  # counting would run the blocks eagerly
+                if not setting.workload.compiled:
+                    plain, private = (launches(step).total() for step in steps.values())
+                    counts = plain, f"{private / plain:.2f}×"
                 times = f"{1000 * seconds:.0f}", f"{ratio:.2f}×"
-                say(setting.workload.title, title, *times, plain, f"{private / plain:.2f}×")
+                say(setting.workload.title, title, *times, *counts)
 
 
 if __name__ == "__main__":

@@ -62,9 +62,12 @@ def compare(setting: Setting, repeats: int, with_opacus: bool) -> Iterator[dict[
         others = torch.cuda.memory_allocated() if on_gpu else 0
         try:
             step = build(setting)
-            peak = (
-                peak_of_run_on_gpu(step, _STEPS) - others if on_gpu else peak_of_run(step, _STEPS)
-            )
+            if on_gpu:
+                peak = peak_of_run_on_gpu(step, _STEPS) - others
+            elif setting.workload.compiled:  # which counting the tensors would run eagerly
+                step, peak = harness.warmed_up(step), 0
+            else:
+                peak = peak_of_run(step, _STEPS)
         except Exception as error:
             if not name.startswith("Opacus"):
                 raise
@@ -78,7 +81,7 @@ def compare(setting: Setting, repeats: int, with_opacus: bool) -> Iterator[dict[
             "seconds": round(seconds, 4),
             "ratio": round(ratio, 3),
             "peak": peaks[name],
-            "memory": round(peaks[name] / peaks["non-private"], 3),
+            "memory": peaks[name] and round(peaks[name] / peaks["non-private"], 3),
             "collectives": len(calls),
             "bytes": sum(size for _, size in calls),
         }
@@ -90,7 +93,7 @@ def report(row: dict[str, Any], options: argparse.Namespace) -> None:
         say(row["workload"], row["contender"], f"fails with {row['error']}", *[""] * 4)
     else:
         times = f"{1000 * row['seconds']:.0f}", f"{row['ratio']:.2f}×"
-        memory = f"{row['peak'] / 1e6:.0f} MB, {row['memory']:.2f}×"
+        memory = f"{row['peak'] / 1e6:.0f} MB, {row['memory']:.2f}×" if row["peak"] else "–"
         traffic = row["collectives"], f"{row['bytes']:,}"
         say(row["workload"], row["contender"], *times, memory, *traffic)
     if options.json and harness.is_first_rank():

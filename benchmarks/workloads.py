@@ -10,6 +10,8 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from fsdp_dp.parallel.blocks import find_blocks
+
 SIZES = {
     "micro": {"layers": 4, "width": 32, "mlp": 64, "heads": 2, "vocabulary": 64},
     "tiny": {"layers": 4, "width": 256, "mlp": 688, "heads": 4, "vocabulary": 2048},
@@ -29,6 +31,7 @@ class Workload:
     adapted: tuple[str, ...] | str = ("q_proj", "k_proj", "v_proj", "o_proj")  # by LoRA
     ragged: bool = False  # whether the batch size and the length change in every step
     checkpointed: bool = False
+    compiled: bool = False  # by block, for every contender
     clipping: str = "flat"
     clipping_memory: str | None = None
     layers: int = 4
@@ -46,10 +49,12 @@ class Workload:
             model = _FAMILIES[self.family](self)
         if self.checkpointed:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if not self.lora:
-            return model
-        targets = self.adapted if isinstance(self.adapted, str) else list(self.adapted)
-        return get_peft_model(model, LoraConfig(r=16, target_modules=targets))
+        if self.lora:
+            targets = self.adapted if isinstance(self.adapted, str) else list(self.adapted)
+            model = get_peft_model(model, LoraConfig(r=16, target_modules=targets))
+        for block in find_blocks(model) if self.compiled else ():
+            block.compile()
+        return model
 
     def data(self, examples: int) -> TensorDataset:
         if self.family in ("conv", "vit"):
@@ -150,8 +155,11 @@ WORKLOADS = {
     "vit": Workload(title="ViT", family="vit", length=224),
     "t5": Workload(title="T5", family="t5"),
     "mixtral": Workload(title="Mixtral", family="mixtral"),
+    "compiled": Workload(title="Compiled Llama", compiled=True),
     "checkpointed": Workload(title="Checkpointed Llama", checkpointed=True),
-    "two-passes": Workload(title="The same, no budget", checkpointed=True, clipping_memory="0"),
+    "two-passes": Workload(
+        title="The same, with a budget of 0", checkpointed=True, clipping_memory="0"
+    ),
     "one-pass": Workload(title="The same, in one pass", checkpointed=True, clipping_memory="inf"),
     "per-block": Workload(title="The same, per-block", checkpointed=True, clipping="per_block"),
     "per-layer": Workload(title="The same, per-layer", checkpointed=True, clipping="per_layer"),
@@ -166,5 +174,6 @@ HOST_BOUND = {
     "gpt2": _DEEP.changed(title="GPT-2", family="gpt2"),
     "bert": _DEEP.changed(title="BERT", family="bert"),
     "t5": _DEEP.changed(title="T5", family="t5"),
+    "compiled": _DEEP.changed(title="Compiled Llama", compiled=True),
     "ragged": _DEEP.changed(title="Llama, changing shapes", examples=4, length=9, ragged=True),
 }

@@ -43,14 +43,30 @@ class ClosingHandle:
             del attributes[torch_compat.CALL_WITH_HOOKS]
 
 
+def divert_compiled_calls(module: nn.Module, divert: Callable[[], Any]) -> None:
+    """Where `torch.compile` is around a call of `module`, ask `divert()` first.
+
+    If that returns a function, it is called in the module's stead. `module` has a closing hook.
+    """
+    vars(module)[torch_compat.CALL_WITH_HOOKS].divert = divert
+
+
 class _ClosingCall:
     """Stands around one module's hooks and forward. Models that are pickled whole name it."""
+
+    divert: Callable[[], Any] | None = None
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.hook_ids: set[int] = set()
 
+    @property
+    def __self__(self) -> nn.Module:
+        return self.module
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.divert and torch_compat.under_compile() and (other := self.divert()):
+            return other(*args, **kwargs)
         module = torch_compat.module_being_called(self.module)  # a shallow copy shares this object
         try:
             return getattr(type(module), torch_compat.CALL_WITH_HOOKS)(module, *args, **kwargs)

@@ -67,6 +67,10 @@ class Mechanism:
         self.hooks.detach()
         del _BY_MODEL[self.hooks.recorder.model]
 
+    def compile_blocks(self, **options: Any) -> None:
+        """Train as after `torch.compile(model, **options)`, and leave evaluation eager."""
+        self.hooks.recorder.regions.compile_blocks(options)
+
     def set_noise_multiplier(self, sigma: float) -> None:
         if sigma != self.plan.noise_multiplier and self.ledger.mid_draw:
             raise changed_mid_draw("noise_multiplier")

@@ -1,5 +1,6 @@
 """Every use of a torch API that is private, or that differs between supported releases."""
 
+import copy
 import datetime
 import functools
 import itertools
@@ -9,12 +10,15 @@ import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch._C._dynamo import eval_frame as c_eval_frame
+from torch._dynamo import eval_frame
+from torch._dynamo.types import ConvertFrameReturn
 from torch.autograd.function import BackwardCFunction
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
@@ -22,6 +26,10 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data._utils import worker
 from torch.utils.hooks import RemovableHandle
+
+from fsdp_dp.graphs import walk
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What `pack_padded_sequence` and `F.grouped_mm` come down to.
 PACK = torch._pack_padded_sequence
@@ -131,13 +139,203 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def compiles_its_hooks(module: nn.Module) -> bool:
-    """Tell whether `module.compile()` was called."""
-    return module._compiled_call_impl is not None
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module behind a result of `torch.compile(module)`, and any other as it is."""
+    while isinstance(module, torch._dynamo.OptimizedModule):
+        module = module._orig_mod
+    return module
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return compiles_its_hooks(module) or isinstance(module, torch._dynamo.OptimizedModule)
+class Compiled(NamedTuple):
+    """One result of `torch.compile`."""
+
+    name: str
+    module: nn.Module | None  # if it is around one's call, or one of its methods
+    options: dict[str, Any]  # with which `torch.compile` does the same, less `fullgraph`
+
+
+def compiled_in_place(module: nn.Module) -> Compiled | None:
+    """Return what `module.compile()` has made, if it was called."""
+    wrapper: Any = module._compiled_call_impl
+    if not isinstance(wrapper, types.FunctionType) or wrapper.__code__ is not _COMPILE_WRAPPER:
+        return None
+    cells = dict(zip(_COMPILE_WRAPPER.co_freevars, wrapper.__closure__ or (), strict=True))
+    return _described({name: cells[name].cell_contents for name in ("self", "fn")})
+
+
+def under_compile() -> bool:
+    """Tell whether Dynamo traces the caller, or would trace the functions that it calls."""
+    return torch.compiler.is_dynamo_compiling() or _callback_in_force() is not None
+
+
+def compiled_around_here() -> Compiled | None:
+    """Return the innermost one that is running."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not _COMPILE_WRAPPER:
+        frame = frame.f_back
+    return frame and _described(frame.f_locals)
+
+
+def _described(wrapper: Mapping[str, Any]) -> Compiled:
+    context, function = wrapper["self"], wrapper["fn"]
+    options = {"backend": backend_of(context.callback), "dynamic": context._dynamic}
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    while function is not None:
+        owner = getattr(function, "__self__", function)
+        if isinstance(owner, nn.Module):
+            return Compiled(type(owner).__name__, owner, options)
+        function = getattr(function, "__wrapped__", None)
+    return Compiled(name, None, options)
+
+
+_callback_in_force = c_eval_frame.get_eval_frame_callback
+_COMPILE_WRAPPER: Any = next(
+    code
+    for code in eval_frame._TorchDynamoContext.__call__.__code__.co_consts
+    if getattr(code, "co_name", None) == "compile_wrapper"
+)
+# Dynamo's graphs hold this for `checkpoint(...)`.
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+# With these, a back end has Dynamo trace the code anew.
+RESTARTS = torch._dynamo.exc.RestartAnalysis
+# The package whose autograd function runs a compiled backward.
+COMPILED = "torch._functorch._aot_autograd."
+_SKIPPED = c_eval_frame._FrameExecStrategy(*[c_eval_frame._FrameAction.SKIP] * 2)  # callees too
+
+innermost_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
+
+
+@contextmanager
+def callbacks_replaced(replace: Callable[[Any], Any]) -> Iterator[None]:
+    """Run each compiled function under `replace(its callback)`, or eagerly where that is None.
+
+    A callback is what Dynamo calls to compile a frame. Each result of `torch.compile` has its own.
+    Under any stance but the default one, all run eagerly.
+    """
+    before = eval_frame._callback_from_stance
+    wanted = getattr(before, "wanted", eval_frame._stance.stance == "default")
+
+    def choose(callback: Any) -> Any:
+        return replace(callback) if callback and wanted else None
+
+    choose.wanted = wanted  # type: ignore[attr-defined]
+    with torch.compiler.set_stance("force_eager"):  # which holds should torch not call `choose`
+        eval_frame._callback_from_stance = choose
+        try:
+            yield
+        finally:
+            eval_frame._callback_from_stance = before
+
+
+def callback_for(
+    backend: Callable[..., Any], may_compile: Callable[[], bool], most_graphs: int
+) -> Any:
+    """Return a callback that allows graph breaks, and gives each graph to `backend`.
+
+    Unless `may_compile()`, a new frame runs eagerly this once, even if `backend` has just raised.
+    """
+    convert = eval_frame._create_wrapped_callback(backend)
+
+    def callback(*frame: Any) -> Any:
+        if may_compile():
+            try:
+                with torch._dynamo.config.patch(
+                    # Else a checkpoint stays eager if its code sets as much as a context variable.
+                    skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+                    recompile_limit=max(torch._dynamo.config.recompile_limit, most_graphs),
+                ):
+                    return convert(*frame)
+            except torch._dynamo.exc.BackendCompilerFailed:
+                if may_compile():
+                    raise
+        return ConvertFrameReturn(frame_exec_strategy=_SKIPPED, apply_to_code=False)
+
+    callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    return callback
+
+
+def backend_of(callback: Any) -> Any:
+    """Return the back end behind `callback`, less CUDA graphs, which overwrite their results."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    if isinstance(callback, torch._TorchCompileInductorWrapper):
+        callback = copy.copy(callback)
+        callback.config = callback.config | {"triton.cudagraphs": False}
+    return callback
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """Have Dynamo trace `function` within compiled code, but leave it be at a graph break."""
+    c_eval_frame.set_code_exec_strategy(function.__code__, _SKIPPED)
+    return function
+
+
+def hides_python(target: Any) -> bool:
+    """Tell whether a mode sees less of this node of Dynamo's than of the code it stands for."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return not target.name().startswith(("flex_attention", "triton_kernel_wrapper"))
+    return target in (torch._C._autograd._get_data_attr, Tensor.set_)  # type: ignore[attr-defined]
+
+
+def without_values() -> AbstractContextManager[Any]:
+    """Return a context whose new tensors have a device and a storage's size, but no memory."""
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def making_examples() -> AbstractContextManager[Any]:
+    """In a back end, return a context whose new tensors can be the example inputs of a graph."""
+    return torch._guards.TracingContext.get().fake_mode  # type: ignore[return-value]
+
+
+def compile_for_many_backwards(
+    backend: Any, module: fx.GraphModule, examples: Sequence[Any]
+) -> Callable[..., Any]:
+    """Return `backend(module, examples)`, with a backward that leaves its saved tensors intact."""
+    with torch._functorch.config.patch(donated_buffer=False):
+        compiled = backend(module, examples)
+    told = False
+
+    def run(*inputs: Any) -> Any:
+        nonlocal told
+        outputs = compiled(*inputs)
+        if not told:  # torch refuses `retain_graph` unless the list of donated buffers is empty
+            nodes = walk(getattr(output, "grad_fn", None) for output in outputs)
+            for function in filter(None, map(function_of, nodes)):
+                if function.__module__.startswith(COMPILED):
+                    function.metadata.bw_donated_idxs = []  # type: ignore[attr-defined]
+            told = True
+        return outputs
+
+    return run
+
+
+class SymbolicSizes:
+    """Works out the symbolic sizes in one of Dynamo's graphs from its arguments."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._places: dict[Any, tuple[int, int | None]] = {}
+        for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            example = node.meta["example_value"]
+            sizes = enumerate(example.shape) if isinstance(example, Tensor) else [(None, example)]
+            for axis, size in sizes:
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    self._places.setdefault(size.node.expr, (index, axis))
+
+    def determine(self, sizes: Iterable[Any]) -> bool:
+        symbolic = (size.node.expr for size in sizes if isinstance(size, torch.SymInt))
+        return all(size.free_symbols <= self._places.keys() for size in symbolic)
+
+    def read(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(
+            arguments[index] if axis is None else arguments[index].shape[axis]
+            for index, axis in self._places.values()
+        )
+
+    def evaluator(self, values: tuple[int, ...]) -> Callable[[Any], int]:
+        """Return a function that gives any size, where `read` has returned these `values`."""
+        known = dict(zip(self._places, values, strict=True))
+        evaluate = functools.cache(lambda expression: int(expression.xreplace(known)))
+        return lambda size: evaluate(size.node.expr) if isinstance(size, torch.SymInt) else size
 
 
 def unwatched() -> AbstractContextManager[Any]:
@@ -352,8 +550,8 @@ def prefetch_order_kept(modules: Iterable[Any]) -> Iterator[None]:
     lists += [getattr(context, "post_forward_order", []) for context in contexts]
     copies = list(map(list, lists))
     yield
-    for entries, copy in zip(lists, copies, strict=True):
-        entries[:] = copy
+    for entries, before in zip(lists, copies, strict=True):
+        entries[:] = before
 
 
 def end_fsdp_pass(modules: Iterable[Any]) -> None:

@@ -19,7 +19,6 @@ from fsdp_dp.clipping.backward.scale import GradientScale
 from fsdp_dp.clipping.backward.set_aside import SetAside
 from fsdp_dp.clipping.checks.planner import Planner, StepPlan
 from fsdp_dp.clipping.checks.repeatability import Repeatability, gives_the_same, unrepeatable
-from fsdp_dp.clipping.forward import compiled
 from fsdp_dp.clipping.forward.call import Call, OutputGradients, common_examples
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.gradients import rounding
@@ -232,7 +231,7 @@ class Clipper:
             self.recovery.watching(),
             torch.inference_mode(False),
             torch.no_grad(),
-            compiled.eagerly(),
+            self._recorder.regions.in_force(),
         ):
             if batch.on_trial:
                 self._repeatability.run_trial(batch.calls)

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from fsdp_dp import torch_compat
 from fsdp_dp.clipping.backward.boundary import Gradients, OutputBoundary
 from fsdp_dp.clipping.backward.inputs import ModelInputs
 from fsdp_dp.clipping.clipper import Clipper
-from fsdp_dp.clipping.forward import compiled
+from fsdp_dp.clipping.compiled.whole_model import refuse_compiled_call
 from fsdp_dp.clipping.forward.additions import Additions
 from fsdp_dp.clipping.forward.call import Call, OutputGradients
 from fsdp_dp.clipping.forward.direct_call import DirectCall
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.spectral import SpectralNorms
 from fsdp_dp.clipping.zero_grad import ZeroGrad
-from fsdp_dp.closing_hooks import register_closing_hook
+from fsdp_dp.closing_hooks import divert_compiled_calls, register_closing_hook
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following import tensor as following
 from fsdp_dp.parallel.plain import PlainAveraging
@@ -66,10 +67,14 @@ class ModelHooks:
         ]
         for layer in recorder.layout.layers_gathered_with(model):
             self._handles.append(layer.register_forward_pre_hook(_Hook(self._on_layer_call)))
+        divert_compiled_calls(model, _Hook(self._instead_of_compiled_call))
+        if compiled := torch_compat.compiled_in_place(model):  # which would pass that by
+            model.compile(**compiled.options)
 
     def detach(self) -> None:
         """Leave the model as it was."""
         self.make_private(with_all_ranks=False)
+        divert_compiled_calls(self.recorder.model, _Hook())
         self.recorder.detach()
         self._additions.release()
         self._direct_call.remove()
@@ -115,6 +120,19 @@ class ModelHooks:
             return False
         return torch.is_grad_enabled() or self.recorder.layout.sharded
 
+    def _instead_of_compiled_call(self) -> Callable[..., Any] | None:
+        trains = torch.is_grad_enabled() or self.recorder.model.training
+        return self._call_with_compiled_blocks if self.private and trains else None
+
+    @torch.compiler.disable(reason="a private model is compiled by block; drop fullgraph=True")
+    def _call_with_compiled_blocks(self, /, *args: Any, **kwargs: Any) -> Any:
+        model, compiled = self.recorder.model, torch_compat.compiled_around_here()
+        if compiled is None or compiled.module is not model:
+            refuse_compiled_call()
+        else:
+            self.recorder.regions.compile_blocks(compiled.options)
+        return getattr(model, torch_compat.CALL_WITH_HOOKS)(*args, **kwargs)
+
     def _on_layer_call(self, layer: nn.Module, args: Any) -> None:
         if self._needs_hooks():
             self.recorder.parameters.follow_part(layer)
@@ -123,7 +141,7 @@ class ModelHooks:
         if not self.private:
             return following.refuse_records((args, kwargs))
         if torch.compiler.is_dynamo_compiling() and (torch.is_grad_enabled() or model.training):
-            compiled.refuse_compiled_call()
+            refuse_compiled_call()
         replay = self.recorder.replaying
         if self._phase not in (Phase.IDLE, Phase.BACKWARD if replay else None):
             raise UnsupportedModelError(
@@ -202,11 +220,11 @@ class ModelHooks:
                 "disable_hooks(); put both inside, or both outside"
             )
         if torch.compiler.is_dynamo_compiling():
-            compiled.refuse_compiled_call()
+            refuse_compiled_call()
         self.clipper.loop.release_arguments()
         before, self._phase = self._phase, Phase.BACKWARD
         try:
-            with compiled.eagerly(), torch.no_grad():
+            with self.recorder.regions.in_force(), torch.no_grad():
                 return run(*args)
         finally:
             self._phase = before

@@ -69,8 +69,7 @@ def check_training_arguments(args: Any) -> None:
     if args.max_grad_norm not in (0, 1, None):
         common.warn_of_batch_clipping("TrainingArguments.max_grad_norm")
     defaults = {"min_num_params", "xla", "xla_fsdp_v2", "xla_fsdp_grad_ckpt", "version"}
-    unread = sorted((args.fsdp_config or {}).keys() - defaults)
-    if unread := unread + ["torch_compile"] * bool(args.torch_compile):
+    if unread := sorted((args.fsdp_config or {}).keys() - defaults):
         warnings.warn(
             f"DPTrainer does not apply {', '.join(unread)}. To choose how the model is sharded, "
             "pass one that FSDP2Wrapper has wrapped.",

@@ -45,18 +45,6 @@ def read(data: Any, collate: Collate, fields: Sequence[str]) -> Reading:
     return Reading(np.concatenate([part.lengths for part in parts]))
 
 
-def packs(data: Any, collate: Collate) -> bool:
-    """Tell whether the collator joins records into one row."""
-
-    def rows_of_two(data: Any, collate: Collate) -> int:
-        return len(collate([copy.copy(data[0]) for _ in range(2)])["input_ids"])
-
-    try:
-        return _isolated(rows_of_two, data, collate) == 1
-    except Exception:
-        return False
-
-
 def _isolated(work: Callable[[Any, Collate], T], data: Any, collate: Collate) -> T:
     def seeded(data: Any, collate: Collate) -> T:
         with generators.kept(used := generators.used_by(data, collate)):

@@ -235,8 +235,11 @@ class DPTrainer(SavingTrainer):
             check_loop=privacy.check_loop,
             **noise,
         )
-        if (sorting := common.mechanism_in(self.optimizer).ledger.lengths) is not None:
-            sorting.packs = trainer_lengths.packs(loader.dataset, loader.collate_fn)
+        if self.args.torch_compile:
+            common.mechanism_in(self.optimizer).compile_blocks(
+                backend=self.args.torch_compile_backend or "inductor",
+                mode=self.args.torch_compile_mode,
+            )
         self._mean = mean[0] if mean else torch.mean
         self.create_scheduler(num_training_steps=max_steps)
         if checkpoint is not None:

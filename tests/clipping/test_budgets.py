@@ -32,7 +32,7 @@ def launch_ratio(*case):
 @pytest.mark.parametrize(
     ("name", "strategy", "bf16"),
     [
-        *((name, "single", False) for name in HOST_BOUND),
+        *((name, "single", False) for name, own in HOST_BOUND.items() if not own.compiled),
         ("llama", "single", True),
         ("llama", "fsdp", False),
         ("lora", "fsdp", True),

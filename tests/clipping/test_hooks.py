@@ -66,7 +66,8 @@ def gathers_and_recomputations():
     """Return a planned backward's gathers (g) and the blocks' recomputations (r), in order."""
     torch.manual_seed(0)
     blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3))
-    model, optimizer, criterion, _ = privatise(wrap(Composed(chain, blocks=blocks), "fsdp"))
+    model = wrap(Composed(chain, blocks=blocks), "fsdp")
+    model, optimizer, criterion, _ = privatise(model, clipping_memory=0)
     events = []
     for block in blocks:
         block[0].register_forward_pre_hook(lambda *_: events.append("r"))

@@ -125,7 +125,7 @@ def examples(count):
 
 
 def products(**options):
-    """Return how many layers' worth of matrix products a planned step takes, norms and sums aside."""
+    """Return how many layers' worth of products a planned step takes, norms and sums aside."""
     model, optimizer, criterion, _ = privatise(wrap(tower(), "single"), **options)
     x, y = (tensor.to(device()) for tensor in examples(4))
     for _ in range(3):
@@ -140,7 +140,7 @@ def test_the_second_pass_covers_only_the_blocks_over_the_budget(monkeypatch):
     once = 10 + 4 + 9  # the forward, each block's first layer again, and the backward
     assert products(clipping="per_block", clipping_memory=0) == once
     for kept in range(5):
-        again = max(3 * (4 - kept) - 1, 0)
+        again = 3 * (4 - kept)  # a block's first layer, and the backward of both
         assert products(clipping_memory=4 * RECORD * kept) == once + again
 
 

@@ -148,8 +148,6 @@ def test_where_lengths_come_from():
     assert read([{"input_ids": [1] * n} for n in (1000, 1001, 1100)]) == [1001, 1001, 1100]
     assert read([{"pixel_values": [0.0]}], transformers.default_data_collator) is None
     assert "raised TypeError" in read([*records(), {"input_ids": None}])
-    assert trainer_lengths.packs(records(), transformers.DataCollatorWithFlattening())
-    assert not trainer_lengths.packs(records(), pad)
 
 
 def test_a_slow_data_set_is_not_read_to_its_end(monkeypatch):

@@ -372,3 +372,22 @@ def test_the_loss_of_an_answer_does_not_see_the_padding():
     labels["end_positions"] = labels["start_positions"]
     actual = model_losses.example_losses(model, model(ids, mask), labels, 0.0, mask)
     torch.testing.assert_close(actual[0], model(ids[:, :2], **labels).loss)
+
+
+def train_compiled(folder, **options):
+    torch.compiler.reset()
+    with f.as_under_torchrun():
+        trainer = trainer_for(folder, "fsdp", max_steps=5, **options)
+        trainer.train()
+        regions = common.mechanism_in(trainer.optimizer).hooks.recorder.regions
+        return f.outcome(trainer.model, trainer.privacy_engine), regions.calls.count
+
+
+@pytest.mark.slow
+def test_torch_compile_compiles_the_blocks(pool, tmp_path):
+    options = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+    (expected, none), (actual, calls) = (
+        pool.run(2, train_compiled, tmp_path, **own)[0] for own in ({}, options)
+    )
+    f.assert_same(actual, expected, None)
+    assert none == 0 < calls

@@ -10,7 +10,8 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import DataCollatorWithFlattening
 
-from fsdp_dp import UnsupportedModelError
+from fsdp_dp import ChunkedLoss, UnsupportedModelError
+from fsdp_dp.mechanism import mechanism_of
 from tests.support import models, reference
 from tests.support import packing as p
 
@@ -312,3 +313,32 @@ def test_a_nan_that_spreads_over_the_row_is_refused(sound_steps):
     with pytest.raises(UnsupportedModelError, match="spreads"):
         run.train(steps=1)
     assert len(run.engine.accountant) == sound_steps
+
+
+def in_chunks(model, batch, criterion):
+    others = {key: value for key, value in batch.items() if key != "labels"}
+    return ChunkedLoss(model, chunk_size=200)(batch["labels"], **others).mean()
+
+
+def checkpointed():
+    model = p.llama()
+    model.gradient_checkpointing_enable()
+    return model
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_loss_in_chunks(tied):
+    p.assert_exact(functools.partial(p.llama, tied=tied), loss=in_chunks)
+
+
+@pytest.mark.slow
+def test_sorted_compiled_checkpointed_and_in_chunks():
+    def compiled(model, batch, criterion):
+        counts.append(mechanism_of(model).hooks.recorder.regions.calls.count)
+        return in_chunks(torch.compile(model, backend="aot_eager", dynamic=True), batch, criterion)
+
+    torch.compiler.reset()
+    counts, lengths = [], [len(record["input_ids"]) for record in p.records()]
+    options = {"lengths": lengths, "max_physical_tokens": 40, "clipping_memory": 0}
+    p.assert_exact(checkpointed, loss=compiled, steps=7, **options)
+    assert counts[-1]

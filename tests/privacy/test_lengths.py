@@ -38,16 +38,12 @@ def log_normal(count, median=27, most=256):
     most=st.none() | st.integers(1, 6),
     budget=st.none() | st.integers(1, 200),
     spare=st.integers(0, 4),
-    packs=st.booleans(),
 )
-def test_every_unit_comes_once_and_whole_within_the_limits(
-    people, ranks, most, budget, spare, packs
-):
+def test_every_unit_comes_once_and_whole_within_the_limits(people, ranks, most, budget, spare):
     sizes, indices = [n for person in people for n in person], itertools.count()
     units = [[next(indices) for _ in person] for person in people]
     with warnings.catch_warnings(action="ignore"):
         lengths = Lengths([*sizes, 1], len(sizes) + 1, budget)
-    lengths.packs = packs
 
     def each(batch):
         return [sizes[index] for unit in batch for index in unit]
@@ -67,12 +63,12 @@ def test_every_unit_comes_once_and_whole_within_the_limits(
         assert len(cut) == parts + spare
         assert sum(map(bool, cut)) == min(len(cut), len(share))
         for batch in (batch for batch in cut if len(batch) > 1):
-            tokens = sum(each(batch)) if packs else len(each(batch)) * max(each(batch))
+            tokens = len(each(batch)) * max(each(batch))
             assert len(batch) <= (most or math.inf)
             assert tokens <= (budget or math.inf)
         widths = [max(each([unit])) for unit in share]
         fit = not budget or all(len(each(two)) * max(each(two)) <= budget for two in pairs(share))
-        if fit and not packs and most != 1 and len(share) > len(cut):
+        if fit and most != 1 and len(share) > len(cut):
             assert [max(each([unit])) for unit in cut[0][:2]] == [min(widths), max(widths)]
 
 

@@ -25,8 +25,8 @@ from fsdp_dp.clipping.backward.inputs import ModelInputs, cut, refusing_a_backwa
 from fsdp_dp.clipping.backward.requests import Requests
 from fsdp_dp.clipping.backward.scale import GradientScale
 from fsdp_dp.clipping.backward.seed import GradientSeed
+from fsdp_dp.clipping.compiled.whole_model import refuse_compiled_call
 from fsdp_dp.clipping.forward.call import Call, OutputGradients, second_backward
-from fsdp_dp.clipping.forward.compiled import refuse_compiled_call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import HALF, widen

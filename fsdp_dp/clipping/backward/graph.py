@@ -77,7 +77,7 @@ class Graph:
         if self._nodes is not None:
             return self._nodes
         nodes = list(walk(self.tops()))
-        uses = ((getattr(node, "use", None), node) for node in nodes)
+        uses = ((use, n) for n in nodes for use in getattr(n, "uses", [getattr(n, "use", None)]))
         found = Nodes({use: node for use, node in uses if isinstance(use, ParamUse)}, {}, [], [])
         ties = (root.node for chain in self.chains for root in chain.roots)
         for node in [*nodes, *walk(ties, set(nodes))]:

@@ -14,8 +14,8 @@ from torch import Tensor
 from fsdp_dp import torch_compat
 from fsdp_dp.trees import map_tensors, tensors_in
 
-# Their backwards only read, or are FSDP2's own.
-_TRUSTED = ("fsdp_dp.", "torch.distributed.", "torch.utils.checkpoint")
+# Their backwards only read, or are FSDP2's own, or were compiled so as to.
+_TRUSTED = ("fsdp_dp.", "torch.distributed.", "torch.utils.checkpoint", torch_compat.COMPILED)
 
 
 def is_custom(node: Any) -> bool:

@@ -25,8 +25,11 @@ class Shortcut:
         self._graph = graph
         self._entering: list[tuple[GradientEdge, Tensor, int]] = []  # with their versions
         nodes = graph.walk()
-        self._below = set(walk(nodes.reached[use] for use in wanted if use in nodes.reached))
-        tops = graph.tops()
+        tops, taps = graph.tops(), {nodes.reached[use] for use in wanted if use in nodes.reached}
+        # A compiled graph's tap lies beside it, and is fed by nodes that must run again.
+        if beside := {tap for tap in taps if hasattr(tap, "uses")}:
+            taps.update(n for n in walk(tops) if any(e in beside for e, _ in n.next_functions))
+        self._below = set(walk(taps))
         self._above = set(walk(tops, self._below))
         # A custom backward is given zeros for no gradient, and may return anything for them.
         self._possible = self._below.isdisjoint(tops) and self._above.isdisjoint(nodes.custom)

@@ -58,6 +58,7 @@ class Blocks:
         for hook in self._hooks:
             hook.remove()
 
+    @torch.compiler.disable
     def _arrive(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.active:
             return
@@ -66,6 +67,7 @@ class Blocks:
             self.lockstep.enter(block, arguments)  # which may call other blocks first
             self._arguments = arguments
 
+    @torch.compiler.disable
     def _enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.active:
             return
@@ -79,12 +81,14 @@ class Blocks:
                 if before is not after and before.shape == after.shape and before.is_set_to(after):
                     self._provenance.carry(before, after)
 
+    @torch.compiler.disable
     def _finish(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self.active:
             return None
         with torch_compat.unwatched():
             return self.lockstep.finish(module, output)
 
+    @torch.compiler.disable
     def _depart(self, block: nn.Module, args: Any, output: Any) -> Any:
         if not self.active:
             return None

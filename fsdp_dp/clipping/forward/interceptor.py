@@ -1,7 +1,7 @@
 """Watches the operations of a forward, and sends those on trainable parameters to their rules."""
 
 import contextlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fsdp_dp import torch_compat
+from fsdp_dp.clipping.compiled.tracing import run_traced
 from fsdp_dp.clipping.forward.batch import Batch, BatchShape
 from fsdp_dp.clipping.forward.indexing import GET, SET, keeps_first_axis
 from fsdp_dp.clipping.forward.operations import (
@@ -38,6 +39,7 @@ from fsdp_dp.operations import GET_DATA
 from fsdp_dp.trees import tensors_in
 
 _GET_NODE = Tensor.grad_fn.__get__  # type: ignore[union-attr]
+_is_being_compiled = torch.compiler.is_dynamo_compiling
 
 
 class Intercepted(NamedTuple):
@@ -48,6 +50,15 @@ class Intercepted(NamedTuple):
     input_sizes: list[int]  # that of every use, for the caller to fill
     custom_operations: int  # those that ran inside autograd functions
     hooked: bool  # whether the user's code may have hooked a gradient
+
+
+class Observed(NamedTuple):
+    """What the interceptor has seen of one part of a forward."""
+
+    uses: list[ParamUse]
+    followed: bool  # whether it had routes or totals to follow
+    cuts_rows: bool
+    shows_python: bool
 
 
 class Interceptor(TorchFunctionMode):
@@ -61,7 +72,7 @@ class Interceptor(TorchFunctionMode):
         self._tapping = True
         self.listener: Listener | None = None
         self.recomputes = False  # whether a backward may run a part of the forward again
-        self._token = torch.empty(0, device="cpu", requires_grad=True)
+        self.token = torch.empty(0, device="cpu", requires_grad=True)
         self._guard = guard
         self._uses: list[ParamUse] = []
         self._input_sizes: list[int] = []
@@ -160,7 +171,7 @@ class Interceptor(TorchFunctionMode):
         for tensor in saved:
             size += tensor.numel()
         use, listener = self._record(output, formula, row_shape, size)
-        return apply_tap(output, self._token, (use, listener, saved))
+        return apply_tap(output, self.token, (use, listener, saved))
 
     def tap_product(
         self, output: Tensor, formula: Formula, input: Tensor, weight: Tensor, transposed: bool
@@ -168,7 +179,7 @@ class Interceptor(TorchFunctionMode):
         """Like `tap`, for a linear layer's `output` that has no graph yet. See `ProductTap`."""
         size = output.numel() + input.numel()
         use, listener = self._record(output, formula, output.shape[:-1], size)
-        return apply_product_tap(input, self._token, (use, listener, output, weight, transposed))
+        return apply_product_tap(input, self.token, (use, listener, output, weight, transposed))
 
     def _record(
         self, output: Tensor, formula: Formula, row_shape: tuple[int, ...], size: int
@@ -195,10 +206,78 @@ class Interceptor(TorchFunctionMode):
         self._uses.append(use)
         return use, self._on_gradient if self.listener is None else _refuse_recomputed
 
+    # What a compiled graph needs to stand in for the interceptor. See Note [Compiled blocks].
+
+    def taps_now(self) -> bool:
+        """Tell whether the next operation would come here first, and go to its rule."""
+        return self._tapping and torch_compat.innermost_mode() is self
+
+    def observe(self, run: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Observed]:
+        """Return the result of `run(*arguments)`, and what was seen of it."""
+        first, totals = len(self._uses), self.totals.started()
+        cut, shown = self.routes.exchange_flags(False, False)
+        try:
+            with self.routes.apart() as doubts:
+                outputs = run(*arguments)
+        finally:
+            flags = self.routes.exchange_flags(cut, shown)
+        self.routes.doubt(doubts)
+        self.pass_through((), (), *flags)
+        followed = bool(doubts) or self.totals.started() != totals
+        with torch_compat.unwatched():
+            followed |= self.follows_any(tensors_in((arguments, outputs)))
+        return outputs, Observed(self._uses[first:], followed, *flags)
+
+    def follows_any(self, tensors: Sequence[Tensor]) -> bool:
+        """Tell whether any of these has a route, has rows that were picked, or is a total."""
+        tables = [table for table in (*self._followed[:2], self._totals) if table]
+        return any(id(tensor) in table for table in tables for tensor in tensors)
+
+    def pass_through(
+        self, inputs: Sequence[Tensor], outputs: Any, cuts_rows: bool, shows_python: bool
+    ) -> None:
+        """Take note of operations that ran unseen, and of which nothing else was to be seen."""
+        cut, shown = self.routes.exchange_flags(False, False)
+        cuts_rows |= any(id(tensor) in self._followed[2] for tensor in inputs)
+        self.routes.exchange_flags(cut or cuts_rows, shown or shows_python)
+        if self._from_arguments is not None and self._from_arguments.holds_any(inputs):
+            for tensor in tensors_in(outputs):
+                self._from_arguments.put(tensor, True)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[list[ParamUse]]:
+        """Collect the uses that arise here, which are no part of the forward."""
+        before = self._uses, self._from_arguments
+        self._uses, self._from_arguments = [], None
+        try:
+            yield self._uses
+        finally:
+            self._uses, self._from_arguments = before
+
+    def note_checkpoint(self) -> bool:
+        """Tell whether the backward will run this part of the forward again."""
+        checkpointed = torch_compat.saved_tensors_hooks() is not None
+        self.recomputes |= checkpointed
+        return checkpointed
+
+    def use_of(
+        self, formula: Formula, output: Tensor, row_axes: int, size: int, checkpointed: bool
+    ) -> ParamUse:
+        rows, dtype, device = output.shape[:row_axes], output.dtype, output.device
+        sizes = self._input_sizes
+        return ParamUse(*formula, rows, False, None, size, dtype, device, checkpointed, sizes)
+
+    def add_uses(self, uses: Sequence[ParamUse]) -> Listener:
+        self._uses += uses
+        return self._on_gradient if self.listener is None else _refuse_recomputed
+
+    @torch_compat.never_compiled_alone
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Run an operation. This is the host's inner loop, so the usual cases come first."""
+        if _is_being_compiled():
+            return run_traced(func, args, kwargs or {})
         if func in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
         may_be_total = func in REDUCTIONS or self._totals or self._total_nodes

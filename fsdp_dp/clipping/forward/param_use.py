@@ -52,6 +52,10 @@ class ParamUse:
     input_sizes: list[int]  # of the model's arguments that hold examples, once the forward ends
 
     @property
+    def formula(self) -> Formula:
+        return Formula(*(getattr(self, field) for field in Formula._fields))
+
+    @property
     def defers(self) -> bool:
         return self.broadcast is not None and self.broadcast.defers
 

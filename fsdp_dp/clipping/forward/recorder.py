@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp.clipping.checks.schedule import CheckSchedule
-from fsdp_dp.clipping.forward import compiled
+from fsdp_dp.clipping.compiled.regions import Regions
 from fsdp_dp.clipping.forward.axes import Axes, Turn
 from fsdp_dp.clipping.forward.batch import Batch
 from fsdp_dp.clipping.forward.blocks import Blocks
@@ -68,13 +68,13 @@ class ForwardRecorder:
     """For each call: `note_arguments`, `begin`, `stop`, and `finish` or `finish_replay`."""
 
     def __init__(self, model: nn.Module, layout: Layout, axes: Axes) -> None:
-        compiled.check_at_set_up(model)
         self.model, self.layout, self.axes = model, layout, axes
         self.schedule = CheckSchedule()
         self.latest_shape = torch.Size()  # of the latest forward's first output
         self._provenance, self._guard = Provenance(), StateGuard(model, self.schedule)
         self.parameters = Parameters(model, self._provenance, self._guard, layout.sharded)
         self.interceptor = Interceptor(self._provenance, self._guard, axes.batch_first)
+        self.regions = Regions(model, self.interceptor, self.schedule)
         self.own_losses = OwnLosses(self.interceptor.totals, self.schedule)
         self.blocks = Blocks(model, layout, self.interceptor, self.parameters)
         self._attributes = list(map(vars, model.modules()))
@@ -125,12 +125,12 @@ class ForwardRecorder:
         training = torch.is_grad_enabled() or self.model.training
         replay, interceptor = self._replay, self.interceptor
         if replay.intercepted if replay else training:
-            self._intercepting.enter_context(compiled.eagerly())
+            self._intercepting.enter_context(self.regions.in_force())
             interceptor.begin(batch, first_steps=self.schedule.covers("model"))
             self._intercepting.enter_context(interceptor.active())
         elif replay and replay.losses:
             routed = any(loss.routed for loss in replay.losses.values())
-            self._intercepting.enter_context(compiled.eagerly())
+            self._intercepting.enter_context(self.regions.in_force())
             interceptor.begin(batch, first_steps=False)
             self._intercepting.enter_context(interceptor.watching(routed))
         if (replay.intercepted or replay.losses) if replay else torch.is_grad_enabled():

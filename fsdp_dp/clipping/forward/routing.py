@@ -73,13 +73,20 @@ class Routes:
         finally:
             self._doubts = before
 
+    def exchange_flags(self, cut: bool, python_saw_data: bool) -> tuple[bool, bool]:
+        """Set whether the forward has cut up rows and shown Python data, and return what was."""
+        before = self._cut, self.python_saw_data
+        self._cut, self.python_saw_data = cut, python_saw_data
+        return before
+
     def doubt(self, doubts: Sequence[Tensor | bool]) -> None:
         self._doubts += doubts
 
     def finish(self, outputs: Any) -> list[Tensor | bool]:
         """End the forward, and return flags of which one is true if it strayed."""
-        for output in tensors_in(outputs):
-            self._end(self.of(output))
+        if self._routes.entries:
+            for output in tensors_in(outputs):
+                self._end(self.of(output))
         doubts = self._doubts + [True] * (self._cut and self.python_saw_data)
         self._doubts, self._cut, self.python_saw_data = [], False, False
         self.pieces_cut = 0

@@ -129,6 +129,10 @@ class Totals:
                 return total
         return None
 
+    def started(self) -> int:
+        """Return a number that grows with each reduction over the batch."""
+        return self._reductions + len(self._first_stages.entries)
+
     def wants(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if any(self.tables) and any(map(self.of, operands_of(args, kwargs))):
             return True

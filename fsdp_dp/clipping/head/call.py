@@ -58,8 +58,9 @@ class Result(NamedTuple):
 
 def find_heads(model: nn.Module) -> list[nn.Linear]:
     """Return the widest linear layers outside the blocks, which may be the model's head."""
+    roots = model, torch_compat.uncompiled(model)
     apart = [block for block in find_blocks(model) if next(block.children(), None) is not None]
-    apart += [m for m in model.modules() if isinstance(m, FSDPModule) and m is not model]
+    apart += [m for m in model.modules() if isinstance(m, FSDPModule) and m not in roots]
     inside = {part for module in apart for part in module.modules()}
     layers = [m for m in model.modules() if isinstance(m, nn.Linear) and m not in inside]
     widest = max((layer.out_features for layer in layers), default=0)
@@ -70,8 +71,13 @@ def call_for_losses(
     model: nn.Module, request: Request, targets: Tensor, args: Any, kwargs: Any
 ) -> Result | Tensor:
     """Call the model. If `request` meets an obstacle, return the logits."""
-    _InnermostHooks.put_on(model)
-    output = model(*args, **kwargs, **{_TARGETS: targets, _REQUEST: request})
+    inner = torch_compat.uncompiled(model)
+    _InnermostHooks.put_on(model if isinstance(model, FSDPModule) else inner)
+    # Dynamo cannot follow a stand-in. Where the model trains, only its blocks are compiled.
+    compiled = inner is not model or torch_compat.compiled_in_place(model)
+    eager = compiled and not (torch.is_grad_enabled() or model.training)
+    with torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext():
+        output = model(*args, **kwargs, **{_TARGETS: targets, _REQUEST: request})
     if request.obstacle:
         return _logits_in(output)
     joined, predictions = output[_RESULT]

@@ -51,7 +51,7 @@ class Head:
     def __init__(self, weight: Tensor, bias: Tensor | None, settings: Settings) -> None:
         self.weight, self.settings = weight.detach().to(settings.dtype), settings
         self.bias = None if bias is None else bias.detach().to(settings.dtype)
-        self._chunk = settings.chunk_size or (_CHUNK_ON_CPU if weight.is_cpu else _CHUNK_ON_DEVICE)
+        self._chunk = settings.chunk_size or default_chunk(weight.device)
 
     def band_height(self, tokens: int) -> int:
         """Return how many words of the vocabulary make a band."""
@@ -132,6 +132,10 @@ class Head:
             return widen(values), None
         (found,) = torch.autograd.grad(values, product, values.new_ones(()).expand_as(values))
         return widen(values.detach()), found
+
+
+def default_chunk(device: torch.device) -> int:
+    return _CHUNK_ON_CPU if device.type == "cpu" else _CHUNK_ON_DEVICE
 
 
 def token_losses(

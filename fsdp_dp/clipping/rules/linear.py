@@ -86,24 +86,24 @@ def _plain_layer(
             weight = as_autocast_would(weight)
             bias = None if bias is None else as_autocast_would(bias)
     operands = (bias, input, weight) if transposed else (input, weight, bias)
-    if torch_compat.saved_tensors_hooks() is None:
-        return interceptor.tap_product(_product(op, operands), formula, input, weight, transposed)
-    # A checkpoint's recomputation ends at the last tensor that is saved. With the tap before the
-    # product, it skips a block's last layer, as it does without privacy.
-    shape = *input.shape[:-1], weight.shape[transposed]
-    blank = input.new_empty_strided(shape, [0] * len(shape))
-    output = interceptor.tap_product(blank, formula, input, weight, transposed)
-    output.data = _product(op, operands)
-    return output
-
-
-def _product(op: Any, operands: tuple[Any, ...]) -> Tensor:
+    tapped = None
+    if torch_compat.saved_tensors_hooks() is not None:
+        # A checkpoint's recomputation ends at the last tensor that is saved. With the tap before
+        # the product, it skips a block's last layer, as it does without privacy.
+        shape = *input.shape[:-1], weight.shape[transposed]
+        blank = input.new_empty_strided(shape, [0] * len(shape))
+        tapped = interceptor.tap_product(blank, formula, input, weight, transposed)
     torch_compat.set_grad_enabled(False)
     try:
         output = op(*operands)
     finally:
         torch_compat.set_grad_enabled(True)
-    return output.detach() if torch_compat.is_view(output) else output  # for writes in place
+    if torch_compat.is_view(output):  # which would forbid writes in place
+        output = output.detach()
+    if tapped is None:
+        return interceptor.tap_product(output, formula, input, weight, transposed)
+    tapped.data = output
+    return tapped
 
 
 def _record(

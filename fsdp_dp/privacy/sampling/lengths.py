@@ -40,12 +40,12 @@ _Group = list[_Unit]
 class Lengths:
     """Each record's number of tokens, and the most that a micro-batch may have, with its padding.
 
-    Records that the collate function `packs` into one row have no padding, and are not sorted.
+    That serves packed rows too, as their documents are padded alike for the norms and the sums.
     """
 
     def __init__(self, lengths: Any, records: int, max_tokens: int | None) -> None:
         self._lengths = _checked(lengths, records)
-        self.max_tokens, self.packs = max_tokens, False
+        self.max_tokens = max_tokens
         self.digest = hashlib.sha256(self._lengths.tobytes()).hexdigest()
         if max_tokens is not None and self._lengths.max() > max_tokens:
             warnings.warn(
@@ -98,8 +98,8 @@ class Lengths:
 
     def _in_order(self, share: Units) -> list[_Unit]:
         """Return the shortest unit, the longest that fits beside it, and so on downwards."""
-        if self.packs or not share:
-            return self._measured(share)
+        if not share:
+            return []
         *others, shortest = _longest_first(self._measured(share))
         limit = self.max_tokens or math.inf
         fitting = (p for p, unit in enumerate(others) if self._tokens([shortest, unit]) <= limit)
@@ -109,20 +109,16 @@ class Lengths:
     def _filled(self, units: list[_Unit], most: int | None, limit: float) -> list[_Group]:
         """Fill one micro-batch after another, up to `most` units and `limit` tokens."""
         groups: list[_Group] = []
-        records = longest = real = 0
+        records = longest = 0
         for unit in units:
-            records, real = records + len(unit.records), real + unit.tokens
-            longest = max(longest, unit.longest)
-            full = not groups or len(groups[-1]) == most
-            if full or (real if self.packs else records * longest) > limit:
+            records, longest = records + len(unit.records), max(longest, unit.longest)
+            if not groups or len(groups[-1]) == most or records * longest > limit:
                 groups.append([])
-                records, longest, real = len(unit.records), unit.longest, unit.tokens
+                records, longest = len(unit.records), unit.longest
             groups[-1].append(unit)
         return groups
 
     def _tokens(self, group: _Group) -> int:
-        if self.packs:
-            return sum(unit.tokens for unit in group)
         return sum(len(unit.records) for unit in group) * max(unit.longest for unit in group)
 
     def _measured(self, units: Units) -> list[_Unit]:
