@@ -24,28 +24,31 @@ _BRIEF = 8  # tokens of each example, in the steps that only prepare
 Step = Callable[..., None]  # takes the length to which the examples are cut
 
 
-def build(workload: Workload, head: str, device: torch.device) -> tuple[Any, Any, DataLoader[Any]]:
+def build(
+    workload: Workload, options: Any, device: torch.device
+) -> tuple[Any, Any, DataLoader[Any]]:
     model: Any = workload.model(device)
-    if head == "tied":
+    if options.head == "tied":
         model.lm_head.weight = model.get_input_embeddings().weight
-    elif head == "frozen":
+    elif options.head == "frozen":
         model.lm_head.requires_grad_(False)
         model.get_input_embeddings().requires_grad_(False)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=options.fused)
     return model, optimizer, DataLoader(workload.data(16 * workload.examples), workload.examples)
 
 
-def non_private(workload: Workload, head: str, device: torch.device, bf16: bool) -> Step:
-    model, optimizer, loader = build(workload, head, device)
+def non_private(workload: Workload, options: Any, device: torch.device) -> Step:
+    model, optimizer, loader = build(workload, options, device)
 
     def loss(ids: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(model(ids).logits.float().flatten(0, 1), targets.flatten())
 
-    return _step(loss, optimizer, loader, device, bf16)
+    return _step(loss, optimizer, loader, device, options.bf16)
 
 
-def private(workload: Workload, head: str, device: torch.device, bf16: bool, chunked: bool) -> Step:
-    model, optimizer, loader = build(workload, head, device)
+def private(workload: Workload, options: Any, device: torch.device, chunked: bool) -> Step:
+    model, optimizer, loader = build(workload, options, device)
     model, optimizer, loader = fsdp_dp.PrivacyEngine(secure_mode=True).make_private(
         module=model,
         optimizer=optimizer,
@@ -61,7 +64,7 @@ def private(workload: Workload, head: str, device: torch.device, bf16: bool, chu
             return chunked_loss(targets, ids).mean()
         return fsdp_dp.classification_loss(model(ids).logits, targets).mean()
 
-    return _step(loss, optimizer, loader, device, bf16)
+    return _step(loss, optimizer, loader, device, options.bf16)
 
 
 def _step(
@@ -91,12 +94,13 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--repeats", type=int, default=1, help="timed steps of each contender")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--fused", action="store_true", help="of AdamW, which then copies nothing")
     parser.add_argument("--whole", action="store_true", help="also a private step on whole logits")
     options = parser.parse_args()
     sizes = {name: getattr(options, name) for name in ("vocabulary", "examples", "length")}
     workload = Workload(title="Llama", **sizes)
     with harness.ranks() as device:
-        given = workload, options.head, device, options.bf16
+        given = workload, options, device
         steps = {"Non-private": non_private(*given), "`ChunkedLoss`": private(*given, True)}
         if options.whole:
             steps["Private, whole logits"] = private(*given, False)

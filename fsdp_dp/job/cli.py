@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fsdp_dp.check import in_bytes
 from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, JobError, Stopped, sentence
 
 
@@ -90,10 +91,14 @@ def _data(arguments: argparse.Namespace, _: Sequence[str]) -> None:
 def _plan(arguments: argparse.Namespace, _: Sequence[str]) -> None:
     if arguments.nodes < 1:
         raise JobError(f"--nodes must be 1 or more, got {arguments.nodes}")
+    try:
+        capacity = arguments.device_memory and in_bytes("--device-memory", arguments.device_memory)
+    except ValueError as error:
+        raise JobError(str(error)) from None
     config = _config(arguments)[0]
     from fsdp_dp.job.plan import print_plan
 
-    print_plan(config, arguments.records, arguments.nodes)
+    print_plan(config, arguments.records, arguments.nodes, capacity)
 
 
 def _audit(arguments: argparse.Namespace, argv: Sequence[str]) -> None:
@@ -159,6 +164,9 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", _train, "train a model privately, or resume its training")
     data = command("data", _data, "show what a job reads from its data")
     plan = command("plan", _plan, "show a job's noise, steps, epsilon and memory")
+    plan.add_argument(
+        "--device-memory", metavar="SIZE", help="such as 80GiB, for max_physical_batch_size=auto"
+    )
     for job in (train, data, plan):
         job.add_argument(
             "config",

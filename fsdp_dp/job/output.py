@@ -27,6 +27,7 @@ _FREE = (
     "train.max_physical_tokens",
     "train.sort_by_length",
     "train.chunked_loss",
+    "train.compile",
     "train.activation_checkpointing",
     "train.clipping_memory",
     "train.eval_every",

@@ -3,9 +3,19 @@
 import codecs
 import math
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
 
 from fsdp_dp.check import in_bytes
 from fsdp_dp.job.errors import JobError
@@ -33,6 +43,14 @@ def _size(value: Any) -> Any:
     return in_bytes("it", value)
 
 
+def _count_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError(f"it must be a whole number from 1 up, or auto, got {value!r}") from None
+
+
+CountOrAuto = Annotated[Count | Literal["auto"], WrapValidator(_count_or_auto)]
 Size = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_size)]
 Names = Annotated[list[Text], BeforeValidator(_listed)]
 LIST_KEYS = ("data.labels", "lora.targets", "precision.high_precision_layers")
@@ -122,10 +140,11 @@ class TrainConfig(_Section):
     steps: Count | None = None
     epochs: Positive | None = None
     batch_size: Count  # expected, over all ranks
-    max_physical_batch_size: Count = 64  # per rank
+    max_physical_batch_size: CountOrAuto = 64  # per rank
     max_physical_tokens: Count | None = None  # per rank, with the padding
     sort_by_length: bool = True
     chunked_loss: bool = True
+    compile: bool = False
     learning_rate: Positive
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     schedule: Literal["linear", "cosine", "constant"] = "linear"  # after the warm-up
@@ -287,7 +306,8 @@ class Config(_Section):
                 )
         if self.train.max_physical_tokens and self.task == "image_classification":
             raise ValueError("train.max_physical_tokens is for text; drop it")
-        if (data.max_records_per_user or 1) > self.train.max_physical_batch_size:
+        most = self.train.max_physical_batch_size
+        if most != "auto" and (data.max_records_per_user or 1) > most:
             raise ValueError(
                 "train.max_physical_batch_size must be at least data.max_records_per_user"
             )

@@ -1,4 +1,4 @@
-"""One rank's part of the training job. It trains through the library's public surface."""
+"""One rank's part of the training job."""
 
 import hashlib
 import math
@@ -19,6 +19,7 @@ from fsdp_dp.job.errors import JobError, Stopped
 from fsdp_dp.job.evaluation import evaluate, survey
 from fsdp_dp.job.lengths import lengths_of
 from fsdp_dp.job.loss import JobLoss
+from fsdp_dp.job.memory import Memory, capacity_here, image_shape
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.model.card import model_card
 from fsdp_dp.job.model.distribute import distribute
@@ -29,6 +30,7 @@ from fsdp_dp.job.report import Report
 from fsdp_dp.job.schema import Config, TrainConfig
 from fsdp_dp.job.tasks import load_task
 from fsdp_dp.job.tasks.task import Batch
+from fsdp_dp.optimizer import mechanism_behind
 from fsdp_dp.random_state import RandomState
 
 
@@ -44,18 +46,19 @@ def train(config: Config, name: str, device: torch.device) -> None:
         return  # a rank was killed as the job ended
     if first:
         output.claim()
-    job = _Job(config, records, output, device)
+    job = Job(config, records, output, device)
     try:
         job.run()
     finally:
         job.report.close()
 
 
-class _Job:
+class Job:
     def __init__(
         self, config: Config, records: Records, output: OutputDir, device: torch.device
     ) -> None:
         self.config, self.records, self.output, self.device = config, records, output, device
+        self.at_once = _most_records(config, records)
         seed = gathered(torch.seed() if config.seed is None else config.seed)[0]
         _seed_torch(seed, 0)  # new layers are the same on all ranks
         self.model = Model(config)
@@ -81,6 +84,8 @@ class _Job:
         for remark in self.loss.examine(self.task):
             self.report.say(remark)
         self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
+        if config.train.compile and (mechanism := mechanism_behind(self.optimizer)):
+            mechanism.compile_blocks()
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
         self.done = self.saved = 0  # steps
 
@@ -91,6 +96,8 @@ class _Job:
             f"{config.parallel.strategy}, {config.precision.checked().dtype}, "
             f"noise multiplier {self.optimizer.noise_multiplier:.3f}"
         )
+        if config.train.max_physical_batch_size == "auto":
+            report.say(f"a rank takes at most {self.at_once} records at once")
         if self.model.new_layers:
             report.say(f"not pretrained, and so new: {', '.join(self.model.new_layers)}")
         if gathered(self.output.resumes)[0]:
@@ -124,7 +131,7 @@ class _Job:
                 self.report.say(f"{side} records {remark}: {count}")
 
     def _train(self, stop: StopRequest) -> None:
-        train, every, batches = self.config.train, self.config.checkpoint.every, self._batches()
+        train, every, batches = self.config.train, self.config.checkpoint.every, self.batches()
         logs_scale = self.config.precision.checked().log_loss_scale
         if not self.done:
             self._evaluate(stop)
@@ -136,7 +143,7 @@ class _Job:
             if logs_scale:
                 logged["loss_scale"] = self.optimizer.loss_scale
             try:
-                loss, records = self._step(batches, stop)
+                loss, records = self.step(batches, stop)
             except BudgetExhaustedError:
                 if not self.done:
                     raise JobError("privacy.max_epsilon allows no step; raise it") from None
@@ -149,11 +156,11 @@ class _Job:
                 self._save()
             stop.check()
 
-    def _batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
         while True:
             yield from self.loader
 
-    def _step(self, batches: Iterator[Batch], stop: StopRequest) -> tuple[float | None, int]:
+    def step(self, batches: Iterator[Batch], stop: StopRequest) -> tuple[float | None, int]:
         """Train on one draw. Return its mean loss and its number of records, over all ranks.
 
         If a signal stops it between two micro-batches, it has released nothing and is not charged,
@@ -176,8 +183,8 @@ class _Job:
         return losses.mean_and_count()
 
     def _evaluate(self, stop: StopRequest, last: bool = False) -> None:
-        records, at_once = self.records.held_out, self.config.train.max_physical_batch_size
-        if found := evaluate(self.loss, self.task, records, at_once, self.device, stop):
+        records = self.records.held_out
+        if found := evaluate(self.loss, self.task, records, self.at_once, self.device, stop):
             self.report.held_out(self.done, *found, last)
         if not last:
             stop.check()
@@ -240,7 +247,7 @@ class _Job:
             "max_grad_norm": privacy.max_grad_norm,
             "clipping": privacy.clipping,
             "clipping_memory": train.clipping_memory,
-            "max_physical_batch_size": train.max_physical_batch_size,
+            "max_physical_batch_size": self.at_once,
             "lengths": lengths,
             "max_physical_tokens": train.max_physical_tokens,
             "user_ids": self.records.owners or None,
@@ -282,6 +289,16 @@ class _Losses:
         total = sum(float(mean) * records for mean, records in self._means if records)
         total, count = sum_on_hosts(total, sum(records for _, records in self._means))
         return total / count if count else None, int(count)
+
+
+def _most_records(config: Config, records: Records) -> int:
+    """Return how many a rank takes at once. All ranks call this together."""
+    if (most := config.train.max_physical_batch_size) != "auto":
+        return most
+    ranks = dist.get_world_size()
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    memory = Memory(config, records.units, ranks, per_node, image_shape(config, records))
+    return min(gathered(memory.most_records(capacity_here(per_node))))
 
 
 def _seed_torch(seed: int, rank: int) -> None:

@@ -14,7 +14,7 @@ JOB += ["train.max_physical_batch_size=5"]
 
 
 def own_waits_by_step(folder, *overrides):
-    step, found = train._Job._step, []
+    step, found = train.Job.step, []
 
     def recorded(*args):
         with waits.recorded() as each:
@@ -22,7 +22,7 @@ def own_waits_by_step(folder, *overrides):
         found.append([wait.kind for wait in each if wait.place.startswith("fsdp_dp/job/")])
         return result
 
-    with mock.patch.object(train._Job, "_step", recorded):
+    with mock.patch.object(train.Job, "step", recorded):
         run_job(folder, *JOB, *overrides)
     return found
 

@@ -16,9 +16,9 @@ def tokens_in_a_job(folder, *overrides):
             tokens.append(inputs["input_ids"].numel())
             yield inputs, targets
 
-    tokens, own = [], train._Job._batches
+    tokens, own = [], train.Job.batches
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(train._Job, "_batches", batches)
+        patch.setattr(train.Job, "batches", batches)
         small = "train.steps=2", "train.optimizer=sgd", "model.width=16", "model.layers=1"
         run_job(folder, "quickstart", "data.path=rows.jsonl", *small, *overrides)
     return tokens

@@ -56,10 +56,13 @@ class Model:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Afterwards the model trains, except for batch norms, which keep their statistics."""
         self.module.eval()
         with torch.no_grad():
             yield
+        self.train()
+
+    def train(self) -> None:
+        """Switch to training, except for batch norms, which keep their statistics."""
         self.module.train()
         for layer in self.module.modules() if self._config.model.pretrained else ():
             if torch_compat.is_batch_norm(layer):
