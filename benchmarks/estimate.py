@@ -5,8 +5,8 @@ python -m benchmarks.estimate
 
 from dataclasses import dataclass
 
-EXAMPLES, LENGTH, VOCABULARY = 2, 2048, 128_256  # in a micro-batch on one GPU
-TOKENS, TILE, GB = EXAMPLES * LENGTH, 128, 1e9
+LENGTH, VOCABULARY, GPUS = 2048, 128_256, 64
+TILE, GB = 128, 1e9
 
 
 @dataclass(frozen=True)
@@ -49,44 +49,23 @@ def arithmetic(model: Llama) -> dict[str, float]:
     backward = product + 2.5 * attention  # to the inputs
     plain = (product + attention) + backward + product
     recomputed = product - 2 * model.table + attention
-    second_pass = recomputed + backward + formed + grams
+    head = 2 * model.table + (LENGTH + TILE) * (VOCABULARY + model.width)  # which it leaves out
+    second_pass = recomputed + backward + formed + grams - head
     return {
         "one pass": (plain + grams) / plain,
-        "per-layer": (plain + recomputed + grams) / (plain + recomputed),
+        "checkpointed": (plain + recomputed + grams) / (plain + recomputed),
         "two passes": (plain + recomputed + grams + second_pass) / (plain + recomputed),
     }
 
 
-def memory(model: Llama, gpus: int) -> tuple[float, float]:
-    """Return the peak bytes on a GPU with checkpointed blocks, without and with privacy."""
-    state = 16 * model.parameters / gpus  # fp32 weights, sums and two moments
-    gathered = 2 * (2 * model.table + 2 * model.block)
-    held = state + gathered + 2 * TOKENS * model.width * model.layers
-    loss = 3 * 4 * TOKENS * VOCABULARY
-    activations = 2 * TOKENS * (12 * model.width + 4 * model.mlp)
-    records = sum(
-        4 * EXAMPLES * p * d if is_formed(p, d) else 2 * TOKENS * (p + d) for p, d in model.matrices
-    )
-    # In a block, and at the end, where the tables' gradients are reduced.
-    plain = max(2 * model.table + 10 * model.block + activations, 12 * model.table)
-    private = 8 * model.table + 8 * model.block + max(activations, records)
-    return held + max(loss, plain), held + max(loss, private)
-
-
 def main() -> None:
     models = Llama("8B", 32, 4096, 14336), Llama("70B", 80, 8192, 28672)
-    print("| Arithmetic | One pass | Checkpointed, per-layer | Checkpointed, flat |")
-    print("|---" * 4 + "|")
-    for model in models:
-        print(f"| {model.name} |", *(f"{ratio:.2f}× |" for ratio in arithmetic(model).values()))
-    print("\n| GB a GPU | GPUs | Memory, non-private | Private | Traffic | With two passes |")
+    print("| Model | Plain | Checkpointed, one pass | Two passes | GB sent | In two passes |")
     print("|---" * 6 + "|")
     for model in models:
-        for gpus in (8, 64, 512):
-            # Two gathers of bf16, or three, and one reduction of fp32.
-            sent = (size * model.parameters * (gpus - 1) / gpus for size in (8, 10))
-            cells = (f"{size / GB:.0f} |" for size in (*memory(model, gpus), *sent))
-            print(f"| {model.name} | {gpus} |", *cells)
+        # Two gathers of bf16, or three, and one reduction of fp32.
+        sent = (f"{size * model.parameters * (GPUS - 1) / GPUS / GB:.0f} |" for size in (8, 10))
+        print(f"| {model.name} |", *(f"{r:.2f}× |" for r in arithmetic(model).values()), *sent)
 
 
 if __name__ == "__main__":

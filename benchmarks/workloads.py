@@ -158,11 +158,11 @@ WORKLOADS = {
     "compiled": Workload(title="Compiled Llama", compiled=True),
     "checkpointed": Workload(title="Checkpointed Llama", checkpointed=True),
     "two-passes": Workload(
-        title="The same, with a budget of 0", checkpointed=True, clipping_memory="0"
+        title="Checkpointed, budget of 0", checkpointed=True, clipping_memory="0"
     ),
-    "one-pass": Workload(title="The same, in one pass", checkpointed=True, clipping_memory="inf"),
-    "per-block": Workload(title="The same, per-block", checkpointed=True, clipping="per_block"),
-    "per-layer": Workload(title="The same, per-layer", checkpointed=True, clipping="per_layer"),
+    "one-pass": Workload(title="Checkpointed, one pass", checkpointed=True, clipping_memory="inf"),
+    "per-block": Workload(title="Checkpointed, per-block", checkpointed=True, clipping="per_block"),
+    "per-layer": Workload(title="Checkpointed, per-layer", checkpointed=True, clipping="per_layer"),
 }
 
 _DEEP = Workload(title="Llama", examples=2, length=4).changed("micro", layers=16)

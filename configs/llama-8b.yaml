@@ -14,10 +14,10 @@ data:
 train:
   epochs: 2
   batch_size: 2048
-  max_physical_batch_size: 4
+  # Three records fit without checkpointing. On smaller GPUs, set activation_checkpointing: true.
+  max_physical_batch_size: 3
   learning_rate: 5e-5
   warmup_steps: 20
-  activation_checkpointing: true
 
 privacy:
   target_epsilon: 8

@@ -25,10 +25,13 @@ on() { # RANKS BENCHMARK ARGUMENTS...
 record tests env FSDP_DP_SHARE_GPU=1 launch/test.sh
 record fsdp on "$gpus" step_time --size 1b --bf16 --json "$out/results.jsonl"
 record ddp on "$gpus" step_time llama long lora conv --size 1b --bf16 --strategy ddp
+record trainer on "$gpus" trainer --size 1b --bf16 --json "$out/results.jsonl"
+record vocabulary on 1 vocabulary --bf16 --repeats 7
+record memory on "$gpus" planned_memory --size small
 record overhead on 1 overhead
 record checked on "$gpus" checked_steps
 record scaling on "$gpus" scaling
-record chart "$python" -m benchmarks.chart "$out/results.jsonl" "$out/step-time.svg"
+record chart "$python" -m benchmarks.chart "$out/results.jsonl" "$out/speed.svg"
 
 if ((${#failed[@]})); then
   echo "These failed: ${failed[*]}. Their output is in $out" >&2

@@ -18,13 +18,13 @@ AUTO = "train.max_physical_batch_size=auto"
 
 
 def planned_over_measured(name, folder):
-    planned, measured = planned_memory.compare(CASES[name], "micro", folder, device())
+    planned, measured = planned_memory.compare(CASES[name], "tiny", folder, device())
     return planned / measured
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="an allocator rounds small tensors up")
-@pytest.mark.parametrize("name", ["llama", "lora", "checkpointed"])
+@pytest.mark.parametrize("name", ["few tokens", "checkpointed"])
 def test_the_plan_is_within_15_percent_of_the_peak(pool, tmp_path, name):
     for ratio in pool.run(2, planned_over_measured, name, tmp_path):
         assert ratio == pytest.approx(1, abs=0.15)
