@@ -92,7 +92,7 @@ def test_the_scale_comes_down_with_no_step_skipped_and_at_no_cost_in_epsilon():
     assert train("setting")[0] == scales
 
 
-@pytest.mark.parametrize("way", ["scaler", "setting"])
+@pytest.mark.parametrize("way", [pytest.param("scaler", marks=pytest.mark.slow), "setting"])
 def test_the_layout_does_not_change_the_scale(pool, way):
     expected = train(way)
     for strategy, size in [("ddp", None), ("fsdp", 5)]:
@@ -110,7 +110,7 @@ def test_limits_growth_and_logging(caplog):
     assert caplog.messages[1:3] == ["step 2: loss scale 2", "step 3: loss scale 4"]
 
 
-@pytest.mark.parametrize("clipping", ["flat", "adaptive"])
+@pytest.mark.parametrize("clipping", ["flat", pytest.param("adaptive", marks=pytest.mark.slow)])
 def test_counts_and_gradient_are_one_mechanism_with_the_planned_noise(monkeypatch, clipping):
     counts = []
     monkeypatch.setattr(LossScale, "observe", lambda _, count, std: counts.append(count))

@@ -35,6 +35,7 @@ def test_the_quickstart_learns_and_reports_its_epsilon(tmp_path):
     model.load_state_dict(load_file(folder / "model/model.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_model_under_either_strategy_and_is_not_saved(tmp_path):
     common = ["quickstart", *SMALL, "seed=918273645", "train.steps=4", "precision.dtype=fp32"]
     run([*TRAIN, *common, "output_dir=a", "nproc=1", "parallel.strategy=ddp"], tmp_path)
