@@ -43,7 +43,7 @@ class Findings(NamedTuple):
 
     layouts: dict[int, Layout] | None = None  # of fields. By default, a row each on the first axis
     statistics: frozenset[int] = frozenset()  # the leaves that all records share, and all change
-    padded: Padded | None = None
+    padded: tuple[Padded, ...] = ()  # of several short records, as one may have no gradient
     has_numbers: bool = False  # whether it holds some outside of tensors
     fault: str | None = None
     unchecked: str | None = None  # why it could not be tried

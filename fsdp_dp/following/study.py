@@ -70,7 +70,7 @@ class Collation:
                 f"and the privacy record says so. A trial raised {error!r}. Let it, and the data "
                 "set's __getitems__, take any records in any number, in a forked process too."
             )
-            self.findings = self.findings._replace(padded=None, unchecked=why)
+            self.findings = self.findings._replace(padded=(), unchecked=why)
         self._studies += self.findings.fault is None  # so that the same seeds find it again
         self._widths |= self.findings.widths(shapes, origin.size)
         if self._has_other_lists(origin):

@@ -1,5 +1,6 @@
 """Finds out what a collate function does, by calling it with records replaced."""
 
+import functools
 import inspect
 import itertools
 from collections import Counter
@@ -80,7 +81,7 @@ class _Study:
         while self._verdict(mixed)[0] and not self._repeats(mixed[0], layouts):
             chosen, mixed = self._judge(layouts)
         mixes, is_open = self._verdict(mixed)
-        padded = None
+        padded: tuple[Padded, ...] = ()
         if not ragged and self._may_pad():
             padded, cuts = self._padded()
             mixes |= cuts
@@ -220,21 +221,37 @@ class _Study:
             return True, False
         return False, any(trial.place == RECORDS - 1 for trial in mixed)
 
-    def _padded(self) -> tuple[Padded, bool]:
-        """Return a short record beside a long one, and whether the long one is cut for it."""
+    def _padded(self) -> tuple[tuple[Padded, ...], bool]:
+        """Return short records beside a long one, and whether the long one is cut for them."""
         size = self._sizes.__getitem__
-        short, long = min(self._chosen, key=size), max(self._chosen, key=size)
+        ordered = sorted(self._chosen, key=size)
+        long = max(self._chosen, key=size)
         own = [index for index in self._indices if index in self._sizes]
-        if own and size(longest := max(own, key=size)) > size(short):
+        if own and size(longest := max(own, key=size)) > size(ordered[0]):
             long = longest  # whose width the loop has run on
         seeds = range(min(self._seeds, _SEEDS))
-        pairs = [self._make([short, long], seed).leaves for seed in seeds]
-        most = max(map(_size, pairs))
+
+        @functools.cache
+        def pairs(short: int) -> list[list[Tensor]]:
+            return [self._make([short, long], seed).leaves for seed in seeds]
+
+        most = max(map(_size, pairs(ordered[0])))
         cuts = not self._unsteady and all(
             most < _size(self._make([long] * 2, seed).leaves) for seed in seeds
         )
+        shorter = [index for index in ordered if size(index) < size(long)]
+        shorter = [index for index in shorter if not self._has_one_token(index, long)] or shorter
         # Where labels are drawn at random, the short record should get some.
-        return Padded(max(pairs, key=_variety), self._make([short] * 2).leaves), cuts
+        return tuple(
+            Padded(max(pairs(short), key=_variety), self._make([short] * 2).leaves)
+            for short in dict.fromkeys(shorter[place] for place in (0, len(shorter) // 2, -1))
+        ), cuts
+
+    def _has_one_token(self, index: int, long: int) -> bool:
+        """Tell whether a record is too short for a next token, as an empty text is."""
+        shapes = zip(self._twice[index], self._twice[long], strict=True)
+        sizes = (pair for (own,), (wide,) in shapes for pair in zip(own, wide, strict=False))
+        return all(size < 2 for size, wide in sizes if size != wide)
 
     def _measure(self, index: int) -> None:
         batch = self._make([index] * 2)

@@ -136,6 +136,30 @@ def test_left_padding_is_found_where_few_labels_are_drawn():
         run.train(lambda m, ids, k, labels: language_model_loss(m(ids, k), labels).mean())
 
 
+def after_a_prompt(prompt, own_mean):
+    """Return a loss on the tokens after the `prompt`, over their number or else over the width."""
+
+    def loss(m, ids, mask):
+        counted = mask * (mask.cumsum(1) > prompt)
+        terms = token_losses(m, ids, mask) * counted
+        return (terms.sum(1) / counted.sum(1).clamp(min=1)).mean() if own_mean else terms.mean()
+
+    return loss
+
+
+@pytest.mark.parametrize(("prompt", "most"), [(1, None), (3, 4)])
+def test_a_shortest_record_with_no_label_hides_nothing(prompt, most):
+    def run():
+        data = [*texts(), torch.tensor([1])]
+        options = {"lengths": list(map(len, data)), "max_physical_batch_size": most}
+        return Run(data, Tagger, collate_fn=padder(), **options)
+
+    with pytest.raises(UnsupportedModelError, match="loss depends on how far it is padded"):
+        run().train(after_a_prompt(prompt, own_mean=False))
+    (sound := run()).train(after_a_prompt(prompt, own_mean=True), 3)
+    assert "epsilon_is_checked" not in sound.record
+
+
 def test_padding_that_cannot_be_checked_shows_in_the_record():
     def one_by_one(m, ids, mask):
         return torch.stack([row.mean() for row in token_losses(m, ids, mask)]).mean()

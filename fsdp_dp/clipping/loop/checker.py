@@ -135,7 +135,8 @@ class LoopChecker:
             due = self._schedule.wanted(key) or self._reduction.awaits(key, sizes)
             due = due or (owners.examples is None and divisors.look_unequal(found))
             if due and rows > 1 and (owners.layout is None or rows > owners.layout.rows):
-                width_check = widths.WidthCheck.prepare(found)
+                attempt = self._coverage.idle_records[found.value.node.signature]
+                width_check = widths.WidthCheck.prepare(found, attempt)
                 check = functools.partial(self._check_loss, record, found, key, sizes, width_check)
                 backward.afterwards.append(check)
         record.has_gaps |= not _is_padded(owners) and any(each.resized for each in marked)
@@ -236,7 +237,9 @@ class LoopChecker:
         again = False
         if _is_padded(found.owners) or found.documents:
             complete |= width_check is not None and width_check.complete
-            again, gave_up = self._coverage.note(found.value.node.signature, complete)
+            signature = found.value.node.signature
+            self._coverage.idle_records[signature] += bool(width_check and width_check.is_idle)
+            again, gave_up = self._coverage.note(signature, complete)
             record.has_gaps |= gave_up
         if not replay.gradients.all_reached or loss.has_unfollowed_terms(replay):
             record.unchecked = faults.NOT_FOLLOWED + quoted([found.value.node.line])

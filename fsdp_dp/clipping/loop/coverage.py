@@ -9,7 +9,7 @@ from torch import Tensor
 from fsdp_dp import torch_compat
 from fsdp_dp.following.trace import Node
 
-_ATTEMPTS = 3  # as one fails where a batch's size happens to equal its width
+_ATTEMPTS = 3  # as one fails on a record with no label, or where a batch's size equals its width
 
 
 class Coverage:
@@ -18,6 +18,7 @@ class Coverage:
         self._shapes: dict[tuple[int, int], torch.Size] = {}
         self._checked: set[int] = set()  # the signatures of losses, as are the next keys
         self._failures: Counter[int] = Counter()
+        self.idle_records: Counter[int] = Counter()  # that were tried, and got no gradient
 
     def is_resized(self, call: Node, tensors: Sequence[Tensor], rows: int) -> bool:
         """Tell whether an argument's rows have another shape than in the first such call."""

@@ -30,15 +30,16 @@ class Variants(NamedTuple):
     on_the_left: bool
 
     @classmethod
-    def of(cls, loss: Loss) -> "Variants | None":
+    def of(cls, loss: Loss, attempt: int) -> "Variants | None":
+        """Return them, of another record in each `attempt`, if the batch allows that."""
         if len(loss.owners.origins) != 1 or loss.owners.examples is None:
             return None
         (origin,) = loss.owners.origins
         findings: Findings = origin.collation.findings
         nodes = upstream([loss.value.node])
-        if findings.padded is None or holds_lengths(upstream(loss.calls), origin):
+        if not findings.padded or holds_lengths(upstream(loss.calls), origin):
             return None
-        pair, alone = findings.padded
+        pair, alone = findings.padded[attempt % len(findings.padded)]
         leaves = {node: node.leaf for node in nodes if node.kind is Kind.SOURCE}
         if any(node.origins != {origin} or node.leaf >= len(pair) for node in leaves):
             return None

@@ -35,12 +35,13 @@ class WidthCheck:
         self._loss, self._variants, self._arguments = loss, variants, arguments
         self._outputs: dict[Node, tuple[Outputs, list[torch.Size], list[torch.Size]]] = {}
         self._on_the_left = variants.on_the_left
-        self.complete = False  # whether both the model and the loss could be run
+        self.complete = False  # whether the model and the loss ran, and gave a gradient
+        self.is_idle = False  # whether they gave none, as to a record with no label
 
     @classmethod
-    def prepare(cls, loss: Loss) -> "WidthCheck | None":
+    def prepare(cls, loss: Loss, attempt: int) -> "WidthCheck | None":
         """Return the check, if the batch is padded and the loop can be run at other widths."""
-        if (variants := Variants.of(loss)) is None:
+        if (variants := Variants.of(loss, attempt)) is None:
             return None
         arguments: dict[Node, list[Any]] = {call: [] for call in loss.calls}
         for call in loss.calls:
@@ -102,7 +103,8 @@ class WidthCheck:
                 [widen(g.unflatten(0, (self._loss.rows, -1))[:1].clone()) for g in gradients]
             )
             del gradients
-        self.complete = True
+        self.is_idle = not any(gradient.any() for run in runs for gradient in run)
+        self.complete = not self.is_idle
         half = any(r.dtype in HALF for node in replay.nodes for r in node.results)
         for padded, bare_gradient in zip(*runs, strict=True):
             if (cut := self._cut(padded, bare_gradient.shape)) is None:
