@@ -103,7 +103,7 @@ class Documents:
             return tensor.new_tensor(other.edges)
         if not (axes := self.axes_of(tensor.shape)):
             return tensor[list(order)] if tensor.shape[:1] == (self.count,) else tensor
-        if _differs_by_a_constant(tensor, self._owners):
+        if _differs_by_a_constant(tensor, self._owners) and tensor.min() in (0, 1):
             shape = [other.tokens if axis in axes else 1 for axis in range(tensor.dim())]
             return other._owners.to(tensor).view(shape) + tensor.min()
         starts = torch.tensor([self.edges[number] for number in order], device="cpu")

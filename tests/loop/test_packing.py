@@ -170,6 +170,28 @@ def test_a_model_that_crosses_the_borders_is_refused(build, loss, cause):
         run.train(loss, steps=1)
 
 
+def test_what_sets_in_only_at_the_end_of_the_row_is_refused():
+    model = Bag(lambda layer, x: layer(torch.arange(x.shape[1]) // 37), nn.Embedding(2, 6))
+    run = p.Run(model, p.records(24, 5, 5), batch_size=8, poisson_sampling=False)
+    with pytest.raises(UnsupportedModelError, match="another when alone"):
+        run.train(p.our_loss, steps=1)
+
+
+def test_uniform_noise_may_not_be_scaled_by_the_rows_length():
+    def noisy(bound):
+        model = Bag(lambda _, x: torch.zeros_like(x).uniform_(-bound(x), bound(x)))
+        return p.Run(model, p.records()).train(p.our_loss, steps=2)
+
+    noisy(lambda x: 0.1)
+    with pytest.raises(UnsupportedModelError, match="another when alone"):
+        noisy(lambda x: 5 / x[0].numel() ** 0.5)  # as in NEFTune
+
+
+def test_tokens_that_count_up_are_not_taken_for_the_documents_numbers():
+    data = [{"input_ids": [token] * 2} for token in (35, 36)]
+    p.Run(p.llama(), data, batch_size=2).train(steps=2)
+
+
 def unmasked(first=None):
     """Return a collator that leaves each document's first label, which may be one `first` token."""
 
