@@ -130,6 +130,8 @@ def obstacle_to(
         found, obstacle = loss._run(targets, args, kwargs, predicts=False)
     except UnsupportedModelError as error:
         return str(error).partition(";")[0]
+    except (AttributeError, LookupError, TypeError) as error:  # of a hook that reads the output
+        return f"a call that returns no logits raised {error!r}"
     if not isinstance(found, Result):
         return obstacle
     losses = _example_means(found.losses, targets, loss._ignore_index)

@@ -45,7 +45,12 @@ class TrainerChunks:
         cut = {name: tensor[:1, :_TRIAL_TOKENS] for name, tensor in inputs.items()}
         if "attention_mask" in cut:
             cut["attention_mask"] = torch.ones_like(cut["attention_mask"])
-        return cut | {"labels": cut["labels"].clamp(min=0)}
+        cut["labels"] = cut["labels"].clamp(min=0)
+        try:
+            self._model(**cut)
+        except Exception:  # it may take only records of one length. Any other error comes again.
+            return inputs
+        return cut
 
     def _fits(self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor]) -> bool:
         if not self.pays or labels.keys() != {"labels"}:

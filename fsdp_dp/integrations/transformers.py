@@ -192,10 +192,13 @@ class DPTrainer(SavingTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if prediction_loss_only and self._has_the_usual_loss() and model is self.model:
-            inputs, smoothing = self._prepare_inputs(inputs), self.args.label_smoothing_factor
+        is_usual = self._has_the_usual_loss() and model is self.model
+        if prediction_loss_only and is_usual and self._chunks.pays:
+            # The Trainer prepares the inputs too, and an override may change them in place.
+            own = self._prepare_inputs(copy.deepcopy(inputs))
             with torch.no_grad():
-                losses = self._chunks.losses(inputs, self._labels(inputs), smoothing)
+                smoothing = self.args.label_smoothing_factor
+                losses = self._chunks.losses(own, self._labels(own), smoothing)
             if losses is not None:
                 return losses.mean(), None, None
         return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)

@@ -10,6 +10,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from fsdp_dp import UnsupportedModelError, language_model_loss, losses
 from fsdp_dp.clipping.head import chunks
+from fsdp_dp.integrations import trainer_chunks
 from tests.integrations.test_transformers import lora, trainer_for
 from tests.support import frameworks as f
 from tests.support import models
@@ -129,6 +130,61 @@ PROMPT = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 )
 def test_what_needs_the_logits_still_gets_them(pool, tmp_path, options):
     assert compare(pool, tmp_path, "ddp", 1, **options)[1][True] > 0
+
+
+def with_a_hook():
+    model, widths = f.build(), []
+    model.register_forward_hook(lambda _, args, output: widths.append(output.logits.shape[1]))
+    return model
+
+
+def of_one_length():
+    model = f.build()
+    model.get_input_embeddings().register_forward_hook(lambda _, args, x: x * torch.ones(8, 1))
+    return model
+
+
+def run_with_a_short_trial(*args, **options):
+    with mock.patch.multiple(trainer_chunks, _TRIAL_TOKENS=4):
+        return run(*args, **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "strategy"),
+    [
+        (with_a_hook, "ddp"),
+        (of_one_length, "ddp"),
+        pytest.param(with_a_hook, "fsdp", marks=pytest.mark.slow),
+        pytest.param(of_one_length, "fsdp", marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_that_fails_a_trial_still_trains(pool, tmp_path, build, strategy):
+    world = 2 if strategy == "fsdp" else 1
+    ours, theirs = (
+        pool.run(world, run_with_a_short_trial, tmp_path, strategy, chunked, build=build)[0][0]
+        for chunked in (True, False)
+    )
+    f.assert_same(ours, theirs)
+
+
+def next_ids(trainer, inputs):
+    inputs["input_ids"] = (inputs["input_ids"] + 1) % 41
+    return super(type(trainer), trainer)._prepare_inputs(inputs)
+
+
+def evaluate_with_prepared_inputs(folder):
+    data = [own | {"input_ids": (own["input_ids"] + 1) % 41} for own in f.records()[:5]]
+    with f.as_under_torchrun():
+        expected = trainer_for(folder, "ddp", build=with_a_hook).evaluate(data)["eval_loss"]
+        for vocabulary in (41, 8192):
+            with mock.patch.multiple(losses, _LARGE_VOCABULARY=vocabulary):
+                methods = {"_prepare_inputs": next_ids}
+                trainer = trainer_for(folder, "ddp", build=with_a_hook, methods=methods)
+            assert trainer.evaluate()["eval_loss"] == pytest.approx(expected)
+
+
+def test_evaluation_prepares_its_inputs_once(pool, tmp_path):
+    pool.run(1, evaluate_with_prepared_inputs, tmp_path)
 
 
 def with_a_router_loss():
