@@ -177,4 +177,5 @@ def _token_losses(
 
 
 def _following(labels: Tensor, ignore_index: int) -> Tensor:
-    return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    """Return each position's next label. A packed row of no documents has no position."""
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:].contiguous()

@@ -52,6 +52,13 @@ def test_packing_gives_the_weights_and_epsilon_of_padding(pool, tmp_path, strate
     f.assert_same(actual, expected, sizes["precision"])
 
 
+@pytest.mark.slow
+def test_a_rank_may_get_no_document(pool, tmp_path):
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
+    expected = pool.run(2, train, tmp_path, "fsdp", own=padded(), **sizes)[0][0]
+    f.assert_same(pool.run(2, train, tmp_path, "fsdp", own=packed(), **sizes)[0][0], expected)
+
+
 def with_no_borders(folder):
     own = packed(DataCollatorWithFlattening(return_position_ids=False))
     for methods in ({}, {"compute_loss": own_loss}):

@@ -50,7 +50,7 @@ def test_other_models(build):
     p.assert_exact(build)
 
 
-@pytest.mark.parametrize("loss", [p.own_loss, slow(p.our_loss), slow(p.criterions_loss)])
+@pytest.mark.parametrize("loss", [p.own_loss, p.our_loss, slow(p.criterions_loss)])
 def test_batches_of_one_document_and_of_none(loss):
     draws = p.assert_exact(data=p.records(10), loss=loss, batch_size=1, steps=17)
     assert {0, 1, 2} <= set(map(len, draws))
@@ -351,6 +351,13 @@ def checkpointed():
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_loss_in_chunks(tied):
     p.assert_exact(functools.partial(p.llama, tied=tied), loss=in_chunks)
+
+
+@pytest.mark.slow
+def test_the_loss_in_chunks_where_a_shard_gets_no_document(pool):
+    lengths = [len(record["input_ids"]) for record in p.records()]
+    options = {"batch_size": 3, "steps": 10, "lengths": lengths, "max_physical_tokens": 14}
+    p.assert_exact(on=functools.partial(pool.run, 2), strategy="fsdp", loss=in_chunks, **options)
 
 
 @pytest.mark.slow
