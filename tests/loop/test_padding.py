@@ -136,6 +136,23 @@ def test_left_padding_is_found_where_few_labels_are_drawn():
         run.train(lambda m, ids, k, labels: language_model_loss(m(ids, k), labels).mean())
 
 
+def test_noise_in_the_model_may_not_be_scaled_by_the_width():
+    def train(bound):
+        def add_noise(layer, args, x):
+            return x + torch.zeros_like(x).uniform_(-bound(x), bound(x))
+
+        def noisy():
+            model = Tagger()
+            model.tokens.register_forward_hook(add_noise)
+            return model
+
+        Run(texts(), noisy, collate_fn=padder()).train(next_tokens)
+
+    train(lambda x: 0.1)
+    with pytest.raises(UnsupportedModelError, match="output depends on how far it is padded"):
+        train(lambda x: 5 / x.shape[1:].numel() ** 0.5)  # as in NEFTune
+
+
 def after_a_prompt(prompt, own_mean):
     """Return a loss on the tokens after the `prompt`, over their number or else over the width."""
 

@@ -5,24 +5,18 @@ on a document's place in the row. See Note [A model's own loss] and Note [Packed
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.checks.borders import crosses_borders
 from fsdp_dp.clipping.checks.changes import relative_change
+from fsdp_dp.clipping.checks.noise import WithoutNoise
 from fsdp_dp.clipping.forward.call import Call
-from fsdp_dp.clipping.forward.operations import named
 from fsdp_dp.clipping.forward.own_loss import OwnLoss, divided_by_an_argument
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder, Replayed
-from fsdp_dp.clipping.forward.replay import Recording, WithoutDropout
+from fsdp_dp.clipping.forward.replay import Recording
 from fsdp_dp.errors import UnsupportedModelError
-from fsdp_dp.random_state import RandomState
-
-_GAUSSIAN = named("randn randn_like normal_")
-_UNIFORM = named("rand rand_like uniform_")
 
 
 class AloneCheck:
@@ -66,7 +60,7 @@ class AloneCheck:
     def _run(self, recording: Recording) -> Replayed:
         call = dataclasses.replace(self._call, recording=recording, used=self._outputs)
         try:
-            with _WithoutNoise(uniform=self._call.documents is not None):
+            with WithoutNoise(uniform=self._call.documents is not None):
                 run = self._recorder.replay(call)
         except Exception as error:
             error.add_note(
@@ -156,38 +150,6 @@ class AloneCheck:
             "examples. Each example already gets the loss that it has alone; call backward on the "
             "model's loss as it is"
         )
-
-
-class _WithoutNoise(WithoutDropout):
-    """Puts a constant in place of Gaussian noise, such as a VAE's, and perhaps of `uniform` noise.
-
-    Elsewhere than in a packed row, uniform numbers often pick what the model's own loss predicts.
-    """
-
-    def __init__(self, uniform: bool) -> None:
-        super().__init__()
-        self._noises = _GAUSSIAN | _UNIFORM if uniform else _GAUSSIAN
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func not in self._noises:
-            return super().__torch_function__(func, types, args, kwargs)
-        like = args[0].device if args and isinstance(args[0], Tensor) else None
-        device = (kwargs or {}).get("device") or like or torch.get_default_device()
-        state = RandomState(torch.device(device))
-        result = func(*args, **kwargs or {}).fill_(_typical(func, args, kwargs or {}))
-        state.restore()
-        return result
-
-
-def _typical(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> float:
-    """Return a value that `func` may draw. It grows with the bounds of `uniform_`."""
-    if func not in _UNIFORM:
-        return 0.5
-    given = dict(zip(("from", "to"), args[1:], strict=False)) | kwargs
-    bounds = given if func is Tensor.uniform_ else {}
-    return 0.25 * bounds.get("from", 0) + 0.75 * bounds.get("to", 1)
 
 
 def _rows(loss: OwnLoss, index: int) -> Tensor:

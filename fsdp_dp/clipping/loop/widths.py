@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.checks import padding
 from fsdp_dp.clipping.checks.mixing import rounding_allowed
+from fsdp_dp.clipping.checks.noise import WithoutNoise
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.replay import WithoutDropout
@@ -65,7 +66,7 @@ class WidthCheck:
             recording.arguments = recorder.axes.of_arguments(arguments).forth(arguments)
             variant = dataclasses.replace(call, recording=recording)
             try:
-                with WithoutDropout():
+                with WithoutNoise(uniform=True):
                     outputs = recorder.replay(variant).outputs
             except Exception as error:  # such as a kernel that is longer than the record
                 if recorder.layout.sharded or isinstance(error, torch.OutOfMemoryError):
