@@ -242,6 +242,8 @@ def callback_for(
                 with torch._dynamo.config.patch(
                     # Else a checkpoint stays eager if its code sets as much as a context variable.
                     skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+                    # Else a block's hooks never run if a block without them made the graph.
+                    skip_nnmodule_hook_guards=False,
                     recompile_limit=max(torch._dynamo.config.recompile_limit, most_graphs),
                 ):
                     return convert(*frame)

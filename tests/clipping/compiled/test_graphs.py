@@ -217,6 +217,17 @@ def test_mixing_that_sets_in_later_is_refused(backend):
     assert len(done) == 8
 
 
+@pytest.mark.parametrize("kind", ["forward", pytest.param("backward", marks=pytest.mark.slow)])
+def test_blocks_that_share_a_graph_keep_their_own_hooks(kind):
+    model, x, y = stack(plain)
+    if kind == "forward":
+        model.blocks[1].a.register_forward_hook(lambda layer, args, output: 3 * output)
+    else:
+        model.blocks[1].a.register_full_backward_hook(lambda layer, found, _: (2 * found[0],))
+    calls, _ = assert_exact(model, x, y)
+    assert calls
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attention_runs_compiled(monkeypatch):
