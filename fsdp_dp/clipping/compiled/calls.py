@@ -144,6 +144,8 @@ class CompiledCalls:
         """Tell whether `use` is an ordinary one, whose tap sees what `site`'s blanks will."""
         if use.batch_independent or use.route or use.defers:
             return False
+        if use.broadcast and not use.broadcast.direct and not site.prepared:
+            return False  # the site is earlier, as in `x + weight * buffer`, even if the shapes fit
         traces = [self._provenance.trace(arguments[index]) for index in site.parameters]
         output = blanks[site.gradient]
         return (

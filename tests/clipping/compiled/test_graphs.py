@@ -228,6 +228,14 @@ def test_blocks_that_share_a_graph_keep_their_own_hooks(kind):
     assert calls
 
 
+def test_a_lone_example_does_not_hide_that_a_weight_was_scaled():
+    model, x, y = stack(lambda m, x: plain(m, x + m.positions * m.scale))
+    for block in model.blocks:
+        block.positions = nn.Parameter(torch.randn(1, 3, WIDTH))
+        block.register_buffer("scale", 3 * torch.rand(WIDTH))
+    assert_exact(model, x, y, sizes=[1] * 4)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attention_runs_compiled(monkeypatch):
