@@ -238,6 +238,9 @@ def callback_for(
 
     def callback(*frame: Any) -> Any:
         if may_compile():
+            # Of the graphs that fit a call, Dynamo must take the oldest. Else a checkpoint's
+            # recomputation may take one that is newer than its forward's.
+            c_eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
             try:
                 with torch._dynamo.config.patch(
                     # Else a checkpoint stays eager if its code sets as much as a context variable.

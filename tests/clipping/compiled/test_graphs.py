@@ -236,6 +236,32 @@ def test_a_lone_example_does_not_hide_that_a_weight_was_scaled():
     assert_exact(model, x, y, sizes=[1] * 4)
 
 
+def through_checkpoints(m, x):
+    x = m.stem(x)
+    for block in m.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return m.head(x)
+
+
+def checkpointed(function):
+    model, x, y = stack(function)
+    model.function = through_checkpoints
+    return model, x, y
+
+
+def test_a_recomputation_takes_the_graph_that_its_forward_took():
+    def two_calls(model, x, y, criterion=None):
+        n = next(lengths, 2)
+        return classify(model, x, y, criterion) + classify(model, x[:, :n], y[:, :n], criterion)
+
+    (model, x, y), lengths = checkpointed(plain), iter([3] * 3)
+    steps, _ = compiling.train(model, x, y, 0.1, loss=two_calls)
+    expected = reference.clipped_sum(reference.example_gradients(model, two_calls, x, y), 0.1)
+    for step in steps[3:]:
+        assert step.compiled_calls
+        reference.assert_matches(step.sums, expected, 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attention_runs_compiled(monkeypatch):
