@@ -4,6 +4,7 @@ The engine must see the model's call, its embeddings and its loss. And FSDP2 gat
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,6 @@ class CompiledBlocks:
         self._model = model
         self._options: dict[nn.Module, Mapping[str, Any]] = {}
         self._forwards: dict[nn.Module, tuple[Any, Callable[..., Any]]] = {}
-        self._are_in_place = False
 
     def add(self, module: nn.Module | None, options: Mapping[str, Any]) -> bool:
         """Compile the model's blocks that lie within `module`, and tell whether there are any."""
@@ -33,21 +33,21 @@ class CompiledBlocks:
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        if self._are_in_place or not self._options:
-            yield
-            return
-        before = {block: vars(block).get("forward") for block in self._options}
+        # A replay resets the modules' attributes, so an outer context's may no longer be in place.
+        missing = itertools.filterfalse(self._is_in_place, self._options)
+        before = {block: vars(block).get("forward") for block in missing}
         for block, own in before.items():
             vars(block)["forward"] = self._compiled(block, own)
-        self._are_in_place = True
         try:
             yield
         finally:
-            self._are_in_place = False
             for block, own in before.items():
                 del vars(block)["forward"]
                 if own is not None:
                     vars(block)["forward"] = own
+
+    def _is_in_place(self, block: nn.Module) -> bool:
+        return block in self._forwards and vars(block).get("forward") is self._forwards[block][1]
 
     def _compiled(self, block: nn.Module, own: Any) -> Callable[..., Any]:
         if block not in self._forwards or self._forwards[block][0] is not own:

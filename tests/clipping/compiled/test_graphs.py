@@ -262,6 +262,16 @@ def test_a_recomputation_takes_the_graph_that_its_forward_took():
         reference.assert_matches(step.sums, expected, 1e-5)
 
 
+def test_a_compiled_models_second_run_is_compiled_too():
+    model, x, y = checkpointed(plain)
+    gradients = reference.example_gradients(model, classify, x[:5], y[:5])
+    x[5] = torch.nan
+    whole = functools.partial(torch.compile, backend=BACKEND, dynamic=True)
+    steps, _ = compiling.train(model, x, y, 0.1, before=None, after=whole, sizes=[5] * 4 + [6])
+    assert steps[-1].compiled_calls
+    reference.assert_matches(steps[-1].sums, reference.clipped_sum(gradients, 0.1), 1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attention_runs_compiled(monkeypatch):
