@@ -196,6 +196,8 @@ _COMPILE_WRAPPER: Any = next(
 )
 # Dynamo's graphs hold this for `checkpoint(...)`.
 CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+# And these for the two ends of `with torch.autocast(...)`. The first returns the second's argument.
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 # With these, a back end has Dynamo trace the code anew.
 RESTARTS = torch._dynamo.exc.RestartAnalysis
 # The package whose autograd function runs a compiled backward.

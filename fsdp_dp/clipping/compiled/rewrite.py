@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -217,6 +218,7 @@ class _Copier:
 def stepwise(module: fx.GraphModule) -> Callable[..., Any]:
     """Return a function that runs the graph one operation at a time, as the user's code would."""
     graph, attributes = fx.Graph(), dict[str, Any]()
+    opened = graph.placeholder("opened")
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         if node.op == "get_attr":
@@ -225,7 +227,34 @@ def stepwise(module: fx.GraphModule) -> Callable[..., Any]:
             node.target, node.kwargs = _checkpoint, {}
             body = attributes[node.args[0].target]
             attributes[node.args[0].target] = _Stepwise(stepwise(body))
-    return fx.GraphModule(attributes, graph).forward
+        elif node.target is torch_compat.ENTER_AUTOCAST:
+            node.target, node.args = _enter_autocast, (opened, *node.args)
+        elif node.target is torch_compat.EXIT_AUTOCAST:
+            node.target = _exit_autocast
+    forward = fx.GraphModule(attributes, graph).forward
+
+    def run(*arguments: Any) -> Any:
+        # A graph has no `finally`, and a checkpoint's recomputation ends with an exception.
+        opened: list[ExitStack] = []
+        try:
+            return forward(opened, *arguments)
+        except BaseException:
+            for context in reversed(opened):
+                context.close()
+            raise
+
+    return run
+
+
+def _enter_autocast(opened: list[ExitStack], *options: Any) -> ExitStack:
+    context = ExitStack()
+    context.callback(torch_compat.EXIT_AUTOCAST, torch_compat.ENTER_AUTOCAST(*options))
+    opened.append(context)
+    return context
+
+
+def _exit_autocast(context: ExitStack) -> None:
+    context.close()
 
 
 class _Stepwise(nn.Module):

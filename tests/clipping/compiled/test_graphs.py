@@ -272,6 +272,22 @@ def test_a_compiled_models_second_run_is_compiled_too():
     reference.assert_matches(steps[-1].sums, reference.clipped_sum(gradients, 0.1), 1e-5)
 
 
+def test_a_recomputation_that_stops_early_leaves_no_autocast_open():
+    def ending_in_fp32(m, x):
+        x = m.a(x).tanh() * m.w
+        with torch.autocast(x.device.type, enabled=False):
+            return m.b(x.to(m.w.dtype))
+
+    calls, _ = assert_exact(*checkpointed(ending_in_fp32), bf16=True, tolerance=0.1)
+    assert calls
+    # While one is open, autocast keeps its casts of the weights, however those change.
+    layer, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    for value in (1.0, 2.0):
+        nn.init.constant_(layer.weight, value)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert layer(x) == value
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attention_runs_compiled(monkeypatch):
