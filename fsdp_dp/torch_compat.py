@@ -203,6 +203,10 @@ RESTARTS = torch._dynamo.exc.RestartAnalysis
 # The package whose autograd function runs a compiled backward.
 COMPILED = "torch._functorch._aot_autograd."
 _SKIPPED = c_eval_frame._FrameExecStrategy(*[c_eval_frame._FrameAction.SKIP] * 2)  # callees too
+# Dynamo takes the first graph that fits a call, and a checkpoint's recomputation must take its
+# forward's. So the graphs stay in the order of their making. One that a recomputation needs for
+# itself, as its input is no view where the forward's was, goes first, for later forwards to take.
+_put_latest_graph_first = c_eval_frame._set_lru_cache  # type: ignore[attr-defined]
 
 innermost_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
 
@@ -218,7 +222,9 @@ def callbacks_replaced(replace: Callable[[Any], Any]) -> Iterator[None]:
     wanted = getattr(before, "wanted", eval_frame._stance.stance == "default")
 
     def choose(callback: Any) -> Any:
-        return replace(callback) if callback and wanted else None
+        if (chosen := replace(callback) if callback and wanted else None) is not None:
+            _put_latest_graph_first(False)
+        return chosen
 
     choose.wanted = wanted  # type: ignore[attr-defined]
     with torch.compiler.set_stance("force_eager"):  # which holds should torch not call `choose`
@@ -240,9 +246,7 @@ def callback_for(
 
     def callback(*frame: Any) -> Any:
         if may_compile():
-            # Of the graphs that fit a call, Dynamo must take the oldest. Else a checkpoint's
-            # recomputation may take one that is newer than its forward's.
-            c_eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+            _put_latest_graph_first(in_a_backward())
             try:
                 with torch._dynamo.config.patch(
                     # Else a checkpoint stays eager if its code sets as much as a context variable.

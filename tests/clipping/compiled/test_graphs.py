@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_dp import UnsupportedModelError
+from fsdp_dp import UnsupportedModelError, torch_compat
 from tests.support import compiling, reference
 from tests.support.compiling import BACKEND, assert_exact
 from tests.support.models import Composed, shaken
@@ -286,6 +286,20 @@ def test_a_recomputation_that_stops_early_leaves_no_autocast_open():
         nn.init.constant_(layer.weight, value)
         with torch.autocast("cpu", torch.bfloat16):
             assert layer(x) == value
+
+
+def test_a_recomputation_whose_input_is_no_view_follows_changing_sizes():
+    def viewed(block, args):  # as FSDP2 does
+        return args if torch_compat.in_a_backward() else args[0].view_as(args[0])
+
+    def before(model):
+        for block in model.blocks:
+            block.register_forward_pre_hook(viewed)
+            block.forward = torch.compile(block.forward, backend=BACKEND, dynamic=True)
+        return model
+
+    calls, said = assert_exact(*checkpointed(plain), before=before)
+    assert (calls, said) == (2, [])
 
 
 @pytest.mark.slow
