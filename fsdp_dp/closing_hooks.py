@@ -33,22 +33,24 @@ def register_closing_hook(
 class ClosingHandle:
     def __init__(self, call: "_ClosingCall", handle: RemovableHandle) -> None:
         self._call, self._handle = call, handle
+        self._divert: Callable[[], Any] | None = None
+
+    def divert_compiled_calls(self, divert: Callable[[], Any]) -> None:
+        """Where `torch.compile` is around a call of the module, ask `divert()` first.
+
+        If that returns a function, it is called in the module's stead.
+        """
+        self._call.divert = self._divert = divert
 
     def remove(self) -> None:
         """Remove the hook. With its last one gone, the module is as it was."""
         self._handle.remove()
         call, attributes = self._call, vars(self._call.module)
+        if call.divert is self._divert:  # else a later handle has taken over
+            call.divert = None
         call.hook_ids.discard(self._handle.id)
         if not call.hook_ids and attributes.get(torch_compat.CALL_WITH_HOOKS) is call:
             del attributes[torch_compat.CALL_WITH_HOOKS]
-
-
-def divert_compiled_calls(module: nn.Module, divert: Callable[[], Any]) -> None:
-    """Where `torch.compile` is around a call of `module`, ask `divert()` first.
-
-    If that returns a function, it is called in the module's stead. `module` has a closing hook.
-    """
-    vars(module)[torch_compat.CALL_WITH_HOOKS].divert = divert
 
 
 class _ClosingCall:

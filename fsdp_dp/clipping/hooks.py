@@ -19,7 +19,7 @@ from fsdp_dp.clipping.forward.direct_call import DirectCall
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.spectral import SpectralNorms
 from fsdp_dp.clipping.zero_grad import ZeroGrad
-from fsdp_dp.closing_hooks import divert_compiled_calls, register_closing_hook
+from fsdp_dp.closing_hooks import register_closing_hook
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following import tensor as following
 from fsdp_dp.parallel.plain import PlainAveraging
@@ -61,20 +61,19 @@ class ModelHooks:
         self._handles: list[Any] = [
             model.register_forward_pre_hook(_Hook(self._on_call), with_kwargs=True, prepend=True),
             model.register_forward_pre_hook(_Hook(self._before_forward), with_kwargs=True),
-            register_closing_hook(model, _Hook(self._close)),
+            closing := register_closing_hook(model, _Hook(self._close)),
             model.register_forward_hook(_Hook(self._after_forward)),
             ZeroGrad(model, clipper.note_zero_grad),
         ]
         for layer in recorder.layout.layers_gathered_with(model):
             self._handles.append(layer.register_forward_pre_hook(_Hook(self._on_layer_call)))
-        divert_compiled_calls(model, _Hook(self._instead_of_compiled_call))
+        closing.divert_compiled_calls(_Hook(self._instead_of_compiled_call))
         if compiled := torch_compat.compiled_in_place(model):  # which would pass that by
             model.compile(**compiled.options)
 
     def detach(self) -> None:
         """Leave the model as it was."""
         self.make_private(with_all_ranks=False)
-        divert_compiled_calls(self.recorder.model, _Hook())
         self.recorder.detach()
         self._additions.release()
         self._direct_call.remove()

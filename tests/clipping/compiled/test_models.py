@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from fsdp_dp import ChunkedLoss, UnsupportedModelError, classification_loss
+from fsdp_dp import ChunkedLoss, PrivacyEngine, UnsupportedModelError, classification_loss
 from tests.support import compiling, models
 from tests.support.compiling import BACKEND, assert_exact, compile_blocks
 from tests.support.steps import UNSOUND, Run, table
@@ -143,6 +143,17 @@ def test_the_model_is_left_as_it_was():
     with torch.no_grad():
         for other in (compiled.eval(), wrapped(loaded), copy.deepcopy(model)):
             torch.testing.assert_close(other(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:This step is charged")
+def test_a_compiled_model_trains_after_a_second_make_private():
+    model, engine, x = towers(), PrivacyEngine(seed=0), torch.randn(4, 4)
+    for _ in range(2):
+        model, optimizer, criterion, _ = privatise(model, engine=engine)
+    for _ in range(4):
+        classify(wrapped(model), x, x.argmax(1), criterion).backward()
+        optimizer.step()
+    assert compiling.compiled_calls(optimizer) == 2
 
 
 def test_a_model_without_blocks_is_named():
