@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import importlib
 import itertools
 import operator
 import sys
@@ -273,6 +274,13 @@ def backend_of(callback: Any) -> Any:
         callback = copy.copy(callback)
         callback.config = callback.config | {"triton.cudagraphs": False}
     return callback
+
+
+def allow_in_compiled_code(subclass: type[Tensor]) -> None:
+    """Let the check of a graph's first run take this subclass, which has no dispatch of its own."""
+    wrappers: Any = importlib.import_module(f"{COMPILED}runtime_wrappers")
+    if subclass not in (handled := getattr(wrappers, "HANDLED_TYPES", ())):
+        wrappers.HANDLED_TYPES = (*handled, subclass)
 
 
 def never_compiled_alone(function: _Function) -> _Function:

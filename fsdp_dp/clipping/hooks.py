@@ -67,6 +67,7 @@ class ModelHooks:
         ]
         for layer in recorder.layout.layers_gathered_with(model):
             self._handles.append(layer.register_forward_pre_hook(_Hook(self._on_layer_call)))
+        torch_compat.allow_in_compiled_code(following.Followed)
         closing.divert_compiled_calls(_Hook(self._instead_of_compiled_call))
         if compiled := torch_compat.compiled_in_place(model):  # which would pass that by
             model.compile(**compiled.options)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from fsdp_dp import ChunkedLoss, PrivacyEngine, UnsupportedModelError, classification_loss
 from tests.support import compiling, models
@@ -154,6 +155,15 @@ def test_a_compiled_model_trains_after_a_second_make_private():
         classify(wrapped(model), x, x.argmax(1), criterion).backward()
         optimizer.step()
     assert compiling.compiled_calls(optimizer) == 2
+
+
+def test_compiled_code_takes_the_private_loaders_batches():
+    model, _, _, loader = privatise(towers(), TensorDataset(torch.randn(4, 3, 4)))
+    teacher = nn.Linear(4, 4).requires_grad_(False)
+    (x,) = next(iter(loader))
+    with torch.no_grad():
+        for module in (teacher, model.eval()):
+            torch.testing.assert_close(wrapped(module)(x), module(x))
 
 
 def test_a_model_without_blocks_is_named():
