@@ -42,6 +42,7 @@ class CompiledCalls:
         self._interceptor, self._schedule, self._give_up = interceptor, schedule, give_up
         self._provenance = interceptor.provenance
         self._lessons: dict[Hashable, _Lesson | None] = {}  # None if the graph is unfit
+        self._ran_in: dict[Hashable, int] = {}  # a forward's latest step, by graph and parameters
         self.count = 0  # of the calls that ran compiled
 
     def run(self, graph: CompiledGraph, arguments: Sequence[Any]) -> Any:
@@ -52,6 +53,11 @@ class CompiledCalls:
             kinds = [origin and bool(origin.sources) for origin in origins]
             trained = [id(arguments[index]) for index in graph.trained]
             key = graph, self._interceptor.batch_shape.examples > 1, *trained, *kinds
+        if self._interceptor.listener is None:
+            self._ran_in[graph, *trained] = self._schedule.step
+        elif self._ran_in.get((graph, *trained)) != self._schedule.step:
+            self._forget_new_lessons(trained)
+            return graph.stepwise(*arguments)
         if key not in self._lessons or self._lessons[key] is None:
             return self._learn(key, graph, arguments)
         lesson = self._lessons[key]
@@ -62,6 +68,17 @@ class CompiledCalls:
             self._interceptor.routes.doubt([True])
             self._give_up(arguments, _FOLLOWED)
         return self._run_compiled(graph, lesson, arguments, others)
+
+    def _forget_new_lessons(self, trained: list[int]) -> None:
+        """Keep a block's new graphs stepwise, as a recomputation has taken another one.
+
+        It does if a hook was there for the forward alone. Only stepwise do both save the same.
+        """
+        for key, lesson in list(self._lessons.items()):
+            if lesson is None or lesson.step != self._schedule.step:
+                continue
+            if set(map(id, lesson.parameters)) == set(trained):
+                del self._lessons[key]
 
     def _run_compiled(
         self, graph: CompiledGraph, lesson: _Lesson, arguments: Sequence[Any], others: list[Tensor]

@@ -1,5 +1,6 @@
 """Whatever a compiled block holds, it is exact: compiled, or else eager and with one warning."""
 
+import contextlib
 import functools
 
 import pytest
@@ -300,6 +301,21 @@ def test_a_recomputation_whose_input_is_no_view_follows_changing_sizes():
 
     calls, said = assert_exact(*checkpointed(plain), before=before)
     assert (calls, said) == (2, [])
+
+
+def test_a_hook_may_be_there_for_the_forward_alone():
+    def logging(model, x, y, criterion=None):
+        with contextlib.ExitStack() as hooks:
+            if criterion and next(logs):
+                hooks.enter_context(model.blocks[1].a.register_forward_hook(note))
+            return classify(model, x, y, criterion)
+
+    def note(layer, args, output):
+        seen["output"] = output.detach()
+
+    seen, logs = {}, iter([False] * 3 + [True, True, False])
+    assert assert_exact(*checkpointed(plain), loss=logging, sizes=[6] * 6) == (2, [])
+    assert seen
 
 
 @pytest.mark.slow
