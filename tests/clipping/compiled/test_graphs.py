@@ -289,6 +289,7 @@ def test_a_recomputation_that_stops_early_leaves_no_autocast_open():
             assert layer(x) == value
 
 
+@pytest.mark.slow
 def test_a_recomputation_whose_input_is_no_view_follows_changing_sizes():
     def viewed(block, args):  # as FSDP2 does
         return args if torch_compat.in_a_backward() else args[0].view_as(args[0])
@@ -303,6 +304,7 @@ def test_a_recomputation_whose_input_is_no_view_follows_changing_sizes():
     assert (calls, said) == (2, [])
 
 
+@pytest.mark.slow
 def test_a_hook_may_be_there_for_the_forward_alone():
     def logging(model, x, y, criterion=None):
         with contextlib.ExitStack() as hooks:
