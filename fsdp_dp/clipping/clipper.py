@@ -97,6 +97,7 @@ class Clipper:
         self.recovery.commit_at_the_end(functools.partial(self._count, batch, found.record))
 
     def _count(self, batch: MicroBatch, record: Pass) -> None:
+        record.has_gaps |= any(call.has_gaps for call in batch.calls)
         self._ledger.matcher.note_pass(record)
         self.dropped.note(len(batch.people or range(record.rows)), *batch.count_dropped())
         self._unsettled = batch

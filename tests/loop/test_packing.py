@@ -187,6 +187,15 @@ def test_uniform_noise_may_not_be_scaled_by_the_rows_length():
         noisy(lambda x: 5 / x[0].numel() ** 0.5)  # as in NEFTune
 
 
+def test_other_random_numbers_leave_the_row_unchecked():
+    def checked(layer):
+        run = p.Run(Bag(layer), p.records()).train(p.our_loss, steps=1)
+        return run.engine.privacy_record(1e-5).get("epsilon_is_checked", True)
+
+    assert checked(lambda _, x: x.tanh())
+    assert not checked(lambda _, x: x * torch.bernoulli(torch.ones(())))
+
+
 def test_tokens_that_count_up_are_not_taken_for_the_documents_numbers():
     data = [{"input_ids": [token] * 2} for token in (35, 36)]
     p.Run(p.llama(), data, batch_size=2).train(steps=2)

@@ -49,6 +49,7 @@ class AloneCheck:
             runs[n] = run.own_losses
             errors.append(self._judge_document(whole, run, own))
         del whole, run
+        call.has_gaps = bool(call.documents) and self._drew
         for index in used if call.examples > 1 else ():
             alone = {picked[n]: run[index] for n, run in runs.items() if index in run}
             errors.append(self._judge(call.own_losses[index], together.get(index), alone))

@@ -21,6 +21,7 @@ from fsdp_dp.clipping.compiled.whole_model import CompiledBlocks
 from fsdp_dp.clipping.forward.interceptor import Interceptor
 
 _NAMED = 3  # blocks in a warning
+_NO_GRAPH = "gives Dynamo no graph, and TORCH_LOGS=graph_breaks may tell why"
 _MOST_GRAPHS = 16  # of one function. Dynamo runs further kinds of call eagerly.
 
 # Dynamo keeps a graph for one back end. So that all blocks and models share it, there is one of
@@ -36,6 +37,8 @@ class _Region:
     first_step: int  # in which it may run compiled
     last_step: float = float("inf")
     compiles: bool = True  # False once the back end has refused one of its graphs
+    idle_in: int | None = None  # the step since which it has been offered to Dynamo in vain
+    has_run: bool = False  # whether any of its graphs has
 
 
 class Regions:
@@ -76,6 +79,12 @@ class Regions:
             region = self._regions[users] = self._new_region(users)
         if not region.first_step <= step <= region.last_step:
             return None
+        if not region.has_run:
+            region.idle_in = region.idle_in or step
+            if step > region.idle_in:
+                region.last_step = step - 1
+                self._to_report[_NO_GRAPH].append(region.source)
+                return None
         self.latest = region
         return region.callback
 
@@ -84,7 +93,9 @@ class Regions:
         if compiled is None or self._blocks.add(compiled.module, compiled.options):
             return _Region(None, "", 0, last_step=-1)
         ours = _callback_around(torch_compat.backend_of(users))
-        return _Region(ours, compiled.name, step + STEPS_CHECKED)
+        names = (name for name, module in self._model.named_modules() if module is compiled.module)
+        source = next(names, "").replace("_orig_mod", "").strip(".") or compiled.name
+        return _Region(ours, source, step + STEPS_CHECKED)
 
     def give_up(self, arguments: Sequence[Any], reason: str) -> None:
         """Run the region of a graph with these `arguments` eagerly from the next step on."""
@@ -136,6 +147,7 @@ def _compile(backend: Any, module: fx.GraphModule, arguments: Sequence[Any]) -> 
         raise
 
     def run(*arguments: Any) -> Any:
+        _running[-1].latest.has_run = True
         return _running[-1].calls.run(graph, arguments)
 
     return run

@@ -35,6 +35,7 @@ class Call:
     samples: dict[int, Tensor]  # of its outputs that need a gradient, by their index
     # The outputs that were split by example. See Note [A model's own loss].
     own_losses: dict[int, OwnLoss] = field(default_factory=dict)
+    has_gaps: bool = False  # whether its documents could not be compared with themselves alone
     has_half_outputs: bool = False  # as the loss gets them
     loss_scale: float | None = None  # set by a scaler
     # Masks of the examples that are not finite at any loss scale.

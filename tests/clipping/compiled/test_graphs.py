@@ -126,6 +126,7 @@ EAGER = {
     "to einsum": lambda m, x: torch.einsum("btd,ed->bte", plain(m, x), m.a.weight),
     "autograd.Function": lambda m, x: Doubled.apply(plain(m, x)),
     "picks rows": sorted_rows,
+    "no graph": torch.compiler.disable(plain),
     "same for all examples": lambda m, x: plain(m, x) + m.b(torch.ones_like(m.w).expand(3, -1)),
 }
 
