@@ -94,28 +94,30 @@ class Memory:
         recomputed = block if train.activation_checkpointing else 0
         saved = records * (each.saved[None] + each.entering if recomputed else each.saved.total())
         logits = 4.0 * records * each.outputs
-        for_loss, for_sweep, head = 3 * logits, logits, records * each.head.record
+        # The whole logits' gradient is the head's record. A chunk's comes on top of that.
+        for_loss, extra, head = 3 * logits, 0.0, records * each.head.record
         if self._chunked:
             chunk = min(logits, 4 * default_chunk(self._device))
-            for_sweep = logits if logits == chunk else chunk / 4
+            extra = logits if logits == chunk else chunk / 4
             for_loss = chunk * (1 + (logits == chunk)) * (1 + (self._computed == 2) / 2)
             if logits > chunk and each.head.record < each.head.formed:
                 head = records * each.head.input + sharded * each.head.formed * self._computed / 4
         inner = records * sum(layer.record for layer in each.layers if layer.block is not None)
         outer = head + records * sum(layer.record for layer in each.layers if layer.block is None)
-        kept = inner
+        kept, twice = inner, False
         if config.privacy.clipping in ("per_block", "per_layer"):
             kept = 0
         elif recomputed:
             default = share + 2 * (0 if self._chunked else logits * self._computed / 4)
             budget = default if train.clipping_memory is None else train.clipping_memory
-            kept = min(inner, budget)
+            kept, twice = min(inner, budget), budget < inner
 
         earlier = {"clipped sum": share * split}
         root = {"gathered weights": sharded * self._root * self._computed}
         both = {"gathered weights": sharded * (self._root + 2 * self._block) * self._computed}
         activations, clipping = "activations of {} records", "per-example gradients of {} records"
         passing = recomputed if kept < inner else block / 2
+        at_head = extra + head if self._chunked else max(logits, head)
         in_transit = 4 * sharded * max(2 * self._trained_block, self._trained_root)
         return [
             earlier | root | {activations: saved, "logits": for_loss},
@@ -123,8 +125,10 @@ class Memory:
             both | {activations: saved + 0.4 * block, "logits": for_loss},
             both | {activations: saved + recomputed, "logits": for_loss * 2 / 3},
             # The backward's start and its end.
-            earlier | both | {activations: saved + block / 2, "logits": max(for_sweep, head)},
-            earlier | root | {activations: passing, clipping: outer + kept},
+            earlier | both | {activations: saved + block / 2, "logits": at_head},
+            earlier
+            | root
+            | {activations: passing, clipping: outer + kept, "logits": extra * twice},
             {
                 "clipped sum": share * (1 + split),
                 "gradients in transit": in_transit,
