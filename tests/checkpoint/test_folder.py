@@ -57,6 +57,7 @@ def test_damage_is_named(saved, tmp_path, damage, name):
     assert name in refusal(tmp_path)
 
 
+@pytest.mark.slow
 def test_damage_that_one_rank_finds_stops_all(pool, saved, tmp_path):
     shutil.copytree(saved, tmp_path, dirs_exist_ok=True)
     flip(next(tmp_path.rglob("*.distcp")))

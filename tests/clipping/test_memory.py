@@ -34,6 +34,7 @@ ACTIVATIONS = {"layers": 6, "examples": 4, "length": 64, "vocabulary": 256}
         ("lora", "fsdp", False, ACTIVATIONS),
     ],
 )
+@pytest.mark.slow
 def test_a_run_peaks_near_the_non_private_one(pool, name, strategy, bf16, sizes):
     assert pool.run(1, ratio, name, strategy, bf16, sizes)[0] < 1.1
 

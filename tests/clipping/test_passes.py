@@ -63,6 +63,7 @@ def test_checkpoints_keep_their_saving(reentrant, clipping):
     assert peak(reentrant, clipping=clipping) < 1.5 * plain < peak(None) / 2
 
 
+@pytest.mark.slow
 def test_checkpoints_keep_their_saving_on_shards(pool):
     plain = pool.run(2, peak, False, "fsdp", private=False)[0]
     assert pool.run(2, peak, False, "fsdp")[0] < 1.5 * plain

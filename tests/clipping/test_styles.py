@@ -116,6 +116,7 @@ def noise_alone(steps, width, **options):
     return torch.stack(noise), torch.tensor(bounds, dtype=torch.float64), engine.get_epsilon(1e-5)
 
 
+@pytest.mark.slow
 def test_count_and_gradient_are_one_mechanism_with_the_reported_noise():
     adaptive = {"unclipped_num_std": 1.25, "clipbound_learning_rate": 0.01}
     noise, bounds, epsilon = noise_alone(

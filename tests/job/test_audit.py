@@ -76,6 +76,7 @@ def test_the_bound_holds_with_its_confidence():
     assert np.median(found) > 0.7 * true
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path, capsys):
     command = [sys.executable, "-m", "fsdp_dp", "audit", "--canaries=4000", f"--nproc={RANKS}"]
     output = run(command, tmp_path)

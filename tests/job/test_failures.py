@@ -27,6 +27,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_one_ranks_error_shows_though_another_is_stuck(tmp_path, monkeypatch):
     (tmp_path / "failing.py").write_text(FAILING)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

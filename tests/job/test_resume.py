@@ -42,6 +42,7 @@ def expected(tmp_path_factory):
     return results(folder)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_only_the_same_job_goes_on(expected, tmp_path, monkeypatch, capsys):
     process = start([*TRAIN, *JOB, f"nproc={RANKS}"], with_notes(tmp_path))
     wait_until(lambda: len(lines(tmp_path)) > 5, process)

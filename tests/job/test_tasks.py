@@ -226,7 +226,8 @@ def in_small_files(*arguments):
         return run_job(*arguments)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("mixtral", marks=pytest.mark.slow), "bert"])
+@pytest.mark.parametrize("kind", ["mixtral", "bert"])
+@pytest.mark.slow
 def test_no_layout_changes_the_model(pool, tmp_path, kind):
     save_pretrained(kind, tmp_path / "base")
     write_rows(tmp_path / "train.jsonl", ROWS * 30)

@@ -50,6 +50,7 @@ def test_a_seed_gives_one_model_under_either_strategy_and_is_not_saved(tmp_path)
     assert not any(b"918273645" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job(tmp_path):
     process = start([*TRAIN, *SMALL, "train.steps=100000", f"nproc={RANKS}"], tmp_path)
     for line in process.stdout:

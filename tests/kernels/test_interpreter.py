@@ -11,9 +11,8 @@ from tests.support.kernels import INTERPRETED, ON_GPU
 
 
 @pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the kernels run in this process")
-@pytest.mark.parametrize(
-    "name", ["test_kernels.py", pytest.param("test_noise_kernel.py", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", ["test_kernels.py", "test_noise_kernel.py"])
+@pytest.mark.slow
 def test_interpreted(name):
     """Triton reads the variable when it is imported, so this takes a process of its own."""
     pytest.importorskip("triton", "3.7", "3.6's interpreter cannot loop under NumPy 2.4")
