@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 
 import pytest
 import torch
@@ -189,3 +190,30 @@ def test_compiling_the_loop_is_refused():
         torch.compile(lambda y: y.sum().backward(), backend="eager")(model(torch.ones(4, 4)))
     with pytest.raises(UnsupportedModelError, match="loss mixes"):  # the loop is still followed
         Run(table()).train(UNSOUND["rmse"][0])
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:This ε holds only while the seed")
+def test_a_compiled_run_resumes_to_the_eager_runs_weights(tmp_path):
+    def run(steps, compiled, resumes=False):
+        torch.manual_seed(0)
+        data, engine = (
+            TensorDataset(torch.randn(64, 4), torch.randint(4, (64,))),
+            PrivacyEngine(seed=0),
+        )
+        options = {"batch_size": 8, "engine": engine, "noise_multiplier": 1.0}
+        model, optimizer, criterion, loader = privatise(towers(), data, **options)
+        if resumes:
+            engine.load_checkpoint(tmp_path, module=model, optimizer=optimizer)
+        called = wrapped(model, dynamic=True) if compiled else model
+        for x, y in itertools.islice(itertools.chain(loader, loader), steps):
+            classify(called, x, y, criterion).backward()
+            optimizer.step()
+        assert bool(compiling.compiled_calls(optimizer)) == compiled
+        engine.save_checkpoint(tmp_path, module=model, optimizer=optimizer)
+        return model.state_dict()
+
+    torch.compiler.reset()
+    expected = run(12, compiled=False)
+    run(6, compiled=True)
+    torch.testing.assert_close(run(6, compiled=True, resumes=True), expected)
