@@ -26,8 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=["llama", "lora", "conv"])
     options = parser.parse_args()
-    if unknown := set(options.workloads) - WORKLOADS.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(WORKLOADS)}")
+    harness.require_known(parser, options.workloads, WORKLOADS)
 
     with harness.ranks() as device:
         say(f"{harness.hardware(device)}\n")

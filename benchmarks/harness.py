@@ -1,5 +1,6 @@
 """Starts the ranks, and times steps in turn."""
 
+import argparse
 import contextlib
 import datetime
 import os
@@ -8,7 +9,7 @@ import re
 import statistics
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -38,6 +39,13 @@ def ranks() -> Iterator[torch.device]:
     dist.init_process_group(backend, timeout=datetime.timedelta(minutes=10))
     yield device
     dist.destroy_process_group()
+
+
+def require_known(
+    parser: argparse.ArgumentParser, given: list[str], known: Collection[str]
+) -> None:
+    if unknown := set(given).difference(known):
+        parser.error(f"{min(unknown)} is not one of {', '.join(known)}")
 
 
 def hardware(device: torch.device) -> str:

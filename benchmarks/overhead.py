@@ -20,8 +20,7 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--repeats", type=int, default=101)
     options = parser.parse_args()
-    if unknown := set(options.workloads) - HOST_BOUND.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(HOST_BOUND)}")
+    harness.require_known(parser, options.workloads, HOST_BOUND)
 
     with harness.ranks() as device:
         say(f"{harness.hardware(device)}, {'bf16' if options.bf16 else 'fp32'}\n")

@@ -64,8 +64,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--size", choices=SIZES, default="tiny")
     options = parser.parse_args()
-    if unknown := set(options.cases) - CASES.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(CASES)}")
+    harness.require_known(parser, options.cases, CASES)
     with harness.ranks() as device, tempfile.TemporaryDirectory() as own:
         say(f"{harness.hardware(device)}, {options.size} models\n")
         harness.heading("Case", "Planned (MiB)", "Measured (MiB)", "Ratio")

@@ -35,8 +35,7 @@ def main() -> None:
     parser.add_argument("--no-opacus", action="store_true")
     parser.add_argument("--json", type=Path, help="append the rows, for benchmarks.chart")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - WORKLOADS.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(WORKLOADS)}")
+    harness.require_known(parser, options.workloads, WORKLOADS)
 
     with harness.ranks() as device:
         precision = "bf16" if options.bf16 else "fp32"

@@ -87,8 +87,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--json", type=Path, help="append the rows, for benchmarks.chart")
     options = parser.parse_args()
-    if unknown := set(options.contenders) - CONTENDERS.keys():
-        parser.error(f"{min(unknown)} is not one of {', '.join(CONTENDERS)}")
+    harness.require_known(parser, options.contenders, CONTENDERS)
 
     with harness.ranks() as device:
         precision = "bf16" if options.bf16 else "fp32"
