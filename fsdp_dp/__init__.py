@@ -10,6 +10,15 @@ from typing import TYPE_CHECKING, Any
 from fsdp_dp import missing
 
 if TYPE_CHECKING:
+    from opacus.schedulers import (
+        ExponentialGradClip,
+        ExponentialNoise,
+        LambdaGradClip,
+        LambdaNoise,
+        StepGradClip,
+        StepNoise,
+    )
+
     from fsdp_dp.clipping.rules.custom import register_rule
     from fsdp_dp.compat.batches import BatchMemoryManager
     from fsdp_dp.compat.validator import ModuleValidator
@@ -28,6 +37,12 @@ __all__ = [
     "CheckpointError",
     "ChunkedLoss",
     "FSDP2Wrapper",
+    "ExponentialGradClip",
+    "ExponentialNoise",
+    "LambdaGradClip",
+    "LambdaNoise",
+    "StepGradClip",
+    "StepNoise",
     "GradScaler",
     "ModuleValidator",
     "PrivacyEngine",
@@ -54,6 +69,12 @@ _HOMES = {
     "language_model_loss": "fsdp_dp.losses",
     "register_rule": "fsdp_dp.clipping.rules.custom",
     "verify": "fsdp_dp.verification",
+    "ExponentialGradClip": "opacus.schedulers",
+    "ExponentialNoise": "opacus.schedulers",
+    "LambdaGradClip": "opacus.schedulers",
+    "LambdaNoise": "opacus.schedulers",
+    "StepGradClip": "opacus.schedulers",
+    "StepNoise": "opacus.schedulers",
 }
 
 

@@ -27,6 +27,7 @@ from fsdp_dp.clipping.forward.axes import Axes
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.options import Bounds, choose_style
 from fsdp_dp.compat import stock_ddp
+from fsdp_dp.compat.loader import plain_loader
 from fsdp_dp.compat.accountant import Accountant
 from fsdp_dp.compat.module import Hooks, dressed
 from fsdp_dp.compat.validator import ModuleValidator
@@ -45,6 +46,7 @@ from fsdp_dp.parallel.fsdp import allow_mixed_dtypes
 from fsdp_dp.parallel.layout import Layout
 from fsdp_dp.parallel.ranks import require_agreement
 from fsdp_dp.platforms import require_supported_device
+from fsdp_dp.precision import quantized
 from fsdp_dp.precision.models import adopt, set_up_whole, setting_for, setting_of
 from fsdp_dp.privacy.accounting import accountants, record, rounding
 from fsdp_dp.privacy.accounting.account import SEEDED, UNKNOWN_BATCHES, Account
@@ -98,8 +100,15 @@ class PrivacyEngine:
 
     @property
     def accountant(self) -> Accountant:
-        """The account, with the methods of Opacus' accountants that read, save and load."""
+        """The account, with the methods of Opacus' accountants that read, save and load.
+
+        It can be pickled. Assigning one, or one of Opacus', loads its steps into this engine.
+        """
         return Accountant(self._account, self._accountant, self.get_epsilon)
+
+    @accountant.setter
+    def accountant(self, other: Any) -> None:
+        self.accountant.load_state_dict(other.state_dict())
 
     def make_private(
         self,
@@ -395,6 +404,7 @@ class PrivacyEngine:
         checkpoint_dict: Mapping[str, Any] | None = None,
         noise_scheduler: Any = None,
         grad_clip_scheduler: Any = None,
+        omit_frozen: bool = False,
         **unknown: Any,
     ) -> None:
         """Save the run, with its privacy account, to the folder `path`. All ranks call this.
@@ -410,11 +420,13 @@ class PrivacyEngine:
             checkpoint_dict: Entries of your own. Rank 0's are saved.
             noise_scheduler: One more scheduler, under Opacus' name for it.
             grad_clip_scheduler: Likewise.
+            omit_frozen: Leave out the frozen weights, such as the base under LoRA. A load then
+                checks that the model has the same ones.
         """
         missing.refuse_keywords("save_checkpoint", unknown)
         more = noise_scheduler, grad_clip_scheduler
         run = self._run(module, optimizer, schedulers, more, scaler)
-        contents.save(path, run, checkpoint_dict or {})
+        contents.save(path, run, checkpoint_dict or {}, check.flag("omit_frozen", omit_frozen))
 
     def load_checkpoint(
         self,
@@ -484,12 +496,14 @@ class PrivacyEngine:
 
 
 def _examine(
-    module: nn.Module, loader: DataLoader[Any], *sampling: Any
+    module: nn.Module, loader: DataLoader[Any], poisson: bool, rate: float | None, *people: Any
 ) -> tuple[Layout, DataLoader[Any], Epochs]:
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("the module has no trainable parameter; unfreeze those to be trained")
     require_supported_device(module)
+    quantized.adopt(module)
     allow_mixed_dtypes(module)
     layout = Layout(module)
     loader = loader.original if isinstance(loader, PrivateLoader) else loader
-    return layout, loader, read_loader(loader, layout.ranks, *sampling)
+    loader, rate = plain_loader(loader, poisson, rate)
+    return layout, loader, read_loader(loader, layout.ranks, poisson, rate, *people)

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 
-_IN_OPACUS = "import it from opacus.schedulers, whose classes work with this optimizer"
 _NO_GRADIENTS = "per-example gradients are never formed whole; check a model with fsdp_dp.verify"
 _SPLIT = "split a batch with max_physical_batch_size= or fsdp_dp.BatchMemoryManager"
 _WHOLE = "a checkpoint is a folder that is saved and loaded whole, onto the model's devices"
 
 INSTEAD = {
-    **dict.fromkeys(("ExponentialNoise", "LambdaNoise", "StepNoise"), _IN_OPACUS),
-    **dict.fromkeys(("ExponentialGradClip", "LambdaGradClip", "StepGradClip"), _IN_OPACUS),
     **dict.fromkeys(
         ("GradSampleModule", "DPOptimizer", "DPDataLoader"),
         "PrivacyEngine.make_private returns the model, the optimizer and the loader",

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fsdp_dp import check, missing, torch_compat
@@ -88,6 +89,8 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
             self._step_on_plain_gradients()
             return loss
         check_optimizer(self.original_optimizer, layout)
+        if closure is None and self._only_creates_state():
+            return self.original_optimizer.step()
         adopt_account(self.param_groups, self._mechanism.ledger.account)
         rates = [float(group.get("lr") or 0) for group in self.param_groups]
         if self.accumulating and rates != self._rates_in_draw:
@@ -102,6 +105,17 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
                     piece.parameter.grad = piece.parameter.grad.to_sparse(1)
         self.original_optimizer.step()
         return loss
+
+    def _only_creates_state(self) -> bool:
+        """Tell whether this is the idle step by which torch's `get_state_dict` fills the state."""
+        groups = self.param_groups
+        if self.state or any(float(group.get("lr", 1) or 0) for group in groups):
+            return False
+        gradients = [p.grad for group in groups for p in group["params"] if p.requires_grad]
+        if self._mechanism.ledger.matcher.mid_step or any(g is None for g in gradients):
+            return False
+        own = (g.to_local() if isinstance(g, DTensor) else g for g in gradients)
+        return not self._mechanism.layout.ranks.count_on_hosts(any(g.any() for g in own))[0]
 
     def _step_on_plain_gradients(self) -> None:
         if self._mechanism.ledger.matcher.mid_step:

@@ -581,6 +581,15 @@ def end_fsdp_pass(modules: Iterable[Any]) -> None:
             state._state_ctx.iter_forward_root = None
 
 
+def make_fsdp_root(module: Any) -> None:
+    """Settle that `module` is the root, which FSDP2 else takes the first one called to be."""
+    module._get_fsdp_state()._lazy_init()
+
+
+def in_fsdp_forward(module: Any) -> bool:
+    return module._get_fsdp_state()._training_state.name == "FORWARD"
+
+
 def count_collectives(group: dist.ProcessGroup) -> int:
     """Return how many collectives this rank has started in `group`, where its back ends tell."""
     count = 0

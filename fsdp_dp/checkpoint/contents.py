@@ -21,6 +21,7 @@ from fsdp_dp.files import sync
 from fsdp_dp.mechanism import Mechanism, mechanism_of
 from fsdp_dp.optimizer import PrivateOptimizer, check_optimizer, mechanism_behind
 from fsdp_dp.parallel.layout import Layout
+from fsdp_dp.precision import quantized
 from fsdp_dp.privacy.accounting.account import Account
 from fsdp_dp.privacy.keys import Key
 
@@ -44,10 +45,13 @@ class Run:
         return mechanism_of(self.module) or mechanism_behind(self.optimizer)
 
 
-def save(path: str | os.PathLike[str], run: Run, extra: Mapping[str, Any]) -> None:
+def save(
+    path: str | os.PathLike[str], run: Run, extra: Mapping[str, Any], omit_frozen: bool
+) -> None:
     """Write the checkpoint. It adds no noise, spends nothing, and changes nothing in the run."""
     group, model, optimizer = _examine(path, run)
     group.assemble()
+    model.prepare_to_save(group, omit_frozen)
     account = run.account.state()
     objects = {
         "model": model.outline,
@@ -65,7 +69,7 @@ def save(path: str | os.PathLike[str], run: Run, extra: Mapping[str, Any]) -> No
         tensors.write(model.tensors | (optimizer.tensors if optimizer else {}), state, group)
 
     with folder.locked(Path(path), group, writing=True):
-        folder.write(Path(path), group, account, fill)
+        folder.write(Path(path), group, account, fill, whole=not omit_frozen)
 
 
 def load(path: str | os.PathLike[str], run: Run) -> tuple[dict[str, Any], Progress | None]:
@@ -92,6 +96,7 @@ def load(path: str | os.PathLike[str], run: Run) -> tuple[dict[str, Any], Progre
     with folder.locked(Path(path), group, writing=False):
         state, account = folder.verify(Path(path), group)
         group.each(prepare)
+        model.require_same_base(saved["model"], group)
         tensors.read_into(read, state, group)
 
     if run.account.is_ahead_of(account):
@@ -153,13 +158,14 @@ def _examine(path: object, run: Run) -> tuple[CheckpointGroup, ModelState, Optim
             raise TypeError(
                 f"a scheduler or scaler needs state_dict and load_state_dict, got {thing!r}"
             )
+    quantized.adopt(run.module)
     layout, optimizer = Layout(run.module), run.optimizer
     if isinstance(optimizer, PrivateOptimizer):
         optimizer = optimizer.original_optimizer
     if optimizer is not None:
         check_optimizer(optimizer, layout)
     state = None if optimizer is None else OptimizerState(optimizer, run.module)
-    return CheckpointGroup(layout.ranks), ModelState(run.module), state
+    return CheckpointGroup(layout.ranks), ModelState(run.module, layout), state
 
 
 def _without_functions(scheduler: Any) -> dict[str, Any]:

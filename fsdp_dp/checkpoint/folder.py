@@ -5,6 +5,8 @@ Note [Checkpoint format]
                            the SHA-256 of each file in it, and the SHA-256 of all that
     state-<16 hex digits>/ the files of `torch.distributed.checkpoint`, and objects.pt
 
+Version 2 differs from 1 only in that weights may be left out, so a whole checkpoint states 1.
+
 A save writes a new state folder, syncs it, and then renames a new checkpoint.json into place. Only
 after that does it remove the old folder. Saves and loads of one path take turns, by a lock on it.
 """
@@ -24,7 +26,7 @@ from fsdp_dp.checkpoint.group import CheckpointGroup
 from fsdp_dp.errors import CheckpointError
 from fsdp_dp.files import lock, sync, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MANIFEST = "checkpoint.json"
 _STATE = re.compile(r"state-[0-9a-f]{16}")
@@ -45,7 +47,11 @@ def locked(path: Path, group: CheckpointGroup, writing: bool) -> Iterator[None]:
 
 
 def write(
-    path: Path, group: CheckpointGroup, account: dict[str, Any], fill: Callable[[Path], None]
+    path: Path,
+    group: CheckpointGroup,
+    account: dict[str, Any],
+    fill: Callable[[Path], None],
+    whole: bool,
 ) -> None:
     """Replace the checkpoint at `path` by one whose state folder all ranks `fill`."""
     folder = path / group.first(lambda: _begin(path))
@@ -58,7 +64,8 @@ def write(
         group.first(lambda: shutil.rmtree(folder, ignore_errors=True))
         raise _not_saved(path, error) from error
     files = {name: digest for share in found for name, digest in share.items()}
-    manifest = {"version": FORMAT_VERSION, "account": account, "state": folder.name, "files": files}
+    version = 1 if whole else FORMAT_VERSION
+    manifest = {"version": version, "account": account, "state": folder.name, "files": files}
     group.first(lambda: _commit(path, manifest))
 
 

@@ -1,23 +1,17 @@
 """The ranks that save or load one checkpoint. What fails on one of them fails on all."""
 
 import contextlib
-import time
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from fsdp_dp import torch_compat
 from fsdp_dp.errors import CheckpointError
+from fsdp_dp.parallel.arrival import await_all_ranks
 from fsdp_dp.parallel.ranks import Ranks
 
 T = TypeVar("T")
-
-_WARN_AFTER = 60  # seconds
-_ON_ALL_RANKS = "call it on all ranks, and not under `if rank == 0`"
-_ARRIVED = "fsdp_dp ranks that want to save"
 
 
 class CheckpointGroup:
@@ -43,37 +37,8 @@ class CheckpointGroup:
     def assemble(self) -> None:
         """Raise on the first rank if it has come alone, where a collective would hang."""
         if self.size > 1:
-            with contextlib.suppress(dist.DistError):  # a store in a file, on a disk that is full
-                self._meet_in_store()
-
-    def _meet_in_store(self) -> None:
-        group = self.process_group or dist.group.WORLD
-        assert group is not None
-        store = torch_compat.store_of(group)
-        if self.index > 0:
-            store.add(_ARRIVED, 1)
-            return
-        # Ranks that have gone on to another collective time out too, and that would end this one
-        # before it has named the cause.
-        timeout = torch_compat.timeout_of(group).total_seconds()
-        patience = timeout - min(5, timeout / 20)
-        began, warned = time.monotonic(), False
-        while store.add(_ARRIVED, 0) < self.size - 1:
-            waited = time.monotonic() - began
-            if waited > patience:
-                raise CheckpointError(
-                    "not every rank has called save_checkpoint within the process group's timeout "
-                    f"of {timeout:g} s; {_ON_ALL_RANKS}"
-                )
-            if waited > _WARN_AFTER and not warned:
-                warned = True
-                warnings.warn(
-                    f"save_checkpoint waits up to {timeout:g} s for the other ranks. If they are "
-                    f"not just late, {_ON_ALL_RANKS}.",
-                    stacklevel=5,
-                )
-            time.sleep(0.01)
-        store.add(_ARRIVED, 1 - self.size)
+            group = self.process_group or dist.group.WORLD
+            await_all_ranks(group, "save_checkpoint", CheckpointError)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Return every rank's result of `work`, or raise the first rank's error on all."""

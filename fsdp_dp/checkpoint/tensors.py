@@ -1,7 +1,7 @@
 """Moves a model's and an optimizer's state to disk and back, by name and in any layout."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,27 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fsdp_dp.adapters import frozen_base
+from fsdp_dp.checkpoint import fingerprints
 from fsdp_dp.checkpoint.group import CheckpointGroup
 from fsdp_dp.errors import CheckpointError
+from fsdp_dp.parallel.layout import Layout
+from fsdp_dp.precision import quantized
 
 Tensors = dict[str, Tensor]
 
 
 class ModelState:
-    """A model's `state_dict`, with each tied tensor once."""
+    """A model's `state_dict`, with each tied tensor once.
 
-    def __init__(self, module: nn.Module) -> None:
+    Quantized weights, and those that a checkpoint leaves out, are never loaded. The checkpoint
+    holds their fingerprints, and the model must have them already.
+    """
+
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
         self._module, state = module, module.state_dict(keep_vars=True)
+        self._state, self._quantized = state, quantized.entries_of(module, state)
+        self._starts = {id(piece.parameter): piece.start for piece in layout.slices}
         first: dict[int, str] = {}
         self._stored_as = {
             name: first.setdefault(id(value), f"model.{name}")
@@ -34,11 +44,30 @@ class ModelState:
             "extra": {name: value for name, value in state.items() if name not in self._stored_as},
         }
 
+    def prepare_to_save(self, group: CheckpointGroup, omit_frozen: bool) -> None:
+        """Add the fingerprints to the outline, and take what is omitted out of the tensors."""
+        fixed = self._quantized | (frozen_base(self._module, self._state) if omit_frozen else set())
+        if fixed:
+            self.outline["fingerprints"] = self._fingerprints(fixed, group)
+        if omit_frozen:
+            self.tensors = self._tensors_but(fixed)
+
+    def require_same_base(self, saved: dict[str, Any], group: CheckpointGroup) -> None:
+        if not (theirs := saved.get("fingerprints")):
+            return
+        ours = self._fingerprints(theirs.keys() & self._state.keys(), group)
+        if differing := [name for name in theirs if ours.get(name) != theirs[name]]:
+            raise CheckpointError(
+                f"the checkpoint is for another base model: {min(differing)}, which is frozen, had "
+                "other values; load the same base, in the same dtype and quantization. If a frozen "
+                "layer starts at random, seed torch as before"
+            )
+
     def blanks(self, saved: dict[str, Any]) -> Tensors:
         """Return tensors to read into, or raise if the saved model is another."""
         for what in ("shapes", "stored_as"):
             ours, theirs = self.outline[what], saved[what]
-            for name in sorted(ours.keys() | theirs.keys()):
+            for name in sorted((ours.keys() | theirs.keys()) - self._quantized):
                 if (here := ours.get(name, "missing")) != (there := theirs.get(name, "missing")):
                     raise CheckpointError(
                         f"the checkpoint is of another model: {name} is {there} in it, and {here} "
@@ -49,11 +78,20 @@ class ModelState:
                 f"the checkpoint is of another model: only one of the two has {min(unshared)}; "
                 "build the model as it was saved"
             )
-        return {key: torch.empty_like(tensor) for key, tensor in self.tensors.items()}
+        wanted = self._tensors_but(self._quantized | saved.get("fingerprints", {}).keys())
+        return {key: torch.empty_like(tensor) for key, tensor in wanted.items()}
 
     def load(self, saved: dict[str, Any], read: Tensors) -> None:
-        state = {name: read[key] for name, key in self._stored_as.items()}
-        self._module.load_state_dict(state | saved["extra"])
+        state = {name: read[key] for name, key in self._stored_as.items() if key in read}
+        self._module.load_state_dict(state | saved["extra"], len(state) == len(self._stored_as))
+
+    def _tensors_but(self, names: set[str]) -> Tensors:
+        keys = (key for name, key in self._stored_as.items() if name not in names)
+        return {key: self.tensors[key] for key in keys}
+
+    def _fingerprints(self, names: Iterable[str], group: CheckpointGroup) -> dict[str, int]:
+        own = {n: (self._state[n], self._starts.get(id(self._state[n]), 0)) for n in sorted(names)}
+        return fingerprints.joined(group.each(lambda: fingerprints.of_own_parts(own)))
 
 
 class OptimizerState:

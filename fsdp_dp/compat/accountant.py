@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import fsdp_dp
 from fsdp_dp.missing import lacks
 from fsdp_dp.privacy.accounting.account import Account
 
@@ -20,6 +21,13 @@ class Accountant:
         """Each noise multiplier and sampling rate that was charged, and how often."""
         return tuple((*step, count) for step, count in self._account.history.items())
 
+    @history.setter
+    def history(self, _: object) -> None:
+        raise AttributeError(
+            "history cannot be set, as it lacks the counters that keep noise from being used twice; "
+            "carry the account over with engine.accountant.load_state_dict(old.state_dict())"
+        )
+
     def mechanism(self) -> str:
         return self._name
 
@@ -36,5 +44,15 @@ class Accountant:
     def __len__(self) -> int:
         return self._account.steps
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._name, self.state_dict())
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(lacks("the accountant", name))
+
+
+def _restored(name: str, state: Mapping[str, Any]) -> Accountant:
+    """Return the accountant of a new engine, with this state and no key. Pickles name this."""
+    accountant: Accountant = fsdp_dp.PrivacyEngine(accountant=name, secure_mode=True).accountant
+    accountant.load_state_dict(state)
+    return accountant

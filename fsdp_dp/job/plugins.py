@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from fsdp_dp.errors import how_to_install
+from fsdp_dp.errors import failed_import
 from fsdp_dp.job.errors import JobError
 
 
@@ -32,9 +32,9 @@ def call(name: str, key: str) -> Any:
     return found()
 
 
-def optional(library: str, purpose: str) -> ModuleType:
-    """Import a library of the `hf` extra."""
+def optional(library: str, purpose: str, extra: str = "hf") -> ModuleType:
+    """Import a library that this `extra` installs."""
     try:
         return importlib.import_module(library)
-    except ImportError:
-        raise JobError(f"{purpose} needs {library}; {how_to_install('hf')}") from None
+    except ImportError as error:
+        raise JobError(failed_import(error, purpose, extra)) from None

@@ -15,6 +15,7 @@ from fsdp_dp.parallel.ranks import (
     require_process_group,
 )
 from fsdp_dp.platforms import require_supported_device
+from fsdp_dp.precision import quantized
 from fsdp_dp.precision.layers import choose_layers
 from fsdp_dp.precision.models import set_up_whole
 from fsdp_dp.precision.setting import Precision
@@ -46,6 +47,7 @@ def DPDDP(
     require_process_group("DPDDP")
     require_unwrapped(model, "DPDDP")
     require_supported_device(model)
+    quantized.adopt(model)
     setting, layers = Precision.read(precision), choose_layers(model, high_precision_layers)
     replicas = Axis(process_group or dist.group.WORLD)
     adopt_first_ranks_state(model, Ranks(communication_device(model, process_group), replicas))

@@ -1,6 +1,7 @@
 """FSDP2Wrapper: the model's parameters split over the ranks, block by block."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
@@ -20,8 +21,9 @@ from fsdp_dp.parallel.ranks import (
     communication_device,
     require_process_group,
 )
+from fsdp_dp.parallel.whole_model import WholeModelMethods
 from fsdp_dp.platforms import require_supported_device
-from fsdp_dp.precision import models
+from fsdp_dp.precision import models, quantized
 from fsdp_dp.precision.dtypes import HALF
 from fsdp_dp.precision.layers import compute_in_fp32
 from fsdp_dp.precision.setting import Precision
@@ -45,7 +47,8 @@ def FSDP2Wrapper(
 ) -> M:
     """Shard `model` with FSDP2, in place, starting from rank 0's weights.
 
-    Build the optimizer afterwards: sharding replaces the parameter objects.
+    Build the optimizer afterwards: sharding replaces the parameter objects. If the model has
+    `generate` or `save_pretrained`, all ranks call those together.
 
     Args:
         model: The model, on the CPU or on this rank's device. One on the meta device stays there,
@@ -64,6 +67,7 @@ def FSDP2Wrapper(
     require_process_group("FSDP2Wrapper")
     require_unwrapped(model, "FSDP2Wrapper")
     require_supported_device(model)
+    quantized.adopt(model)
     if mesh is None:
         device = communication_device(model, None, prefer_gpu=True)
     else:
@@ -89,7 +93,7 @@ def FSDP2Wrapper(
         groups = mesh.get_all_groups()
         mesh = DeviceMesh.from_group(groups, mesh.device_type, mesh.mesh, mesh_dim_names=names)
     _pass_timeout_on(mesh)
-    adopt_first_ranks_state(model, Ranks.of_mesh(mesh))
+    adopt_first_ranks_state(model, ranks := Ranks.of_mesh(mesh))
 
     if policy.param_dtype is not None and not setting.mixed:
         models.store_in(policy.param_dtype, model, layers)
@@ -111,6 +115,8 @@ def FSDP2Wrapper(
         _Fp32Group(apart).attach(model, options)
     allow_mixed_dtypes(model)
     model.register_forward_hook(_reshard_after_evaluation)
+    outer = [group for group in fsdp_modules(model) if group not in chosen]
+    WholeModelMethods(model, ranks, outer, functools.partial(fsdp_modules, model)).attach()
     return model
 
 

@@ -4,9 +4,12 @@ import math
 import time
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from fsdp_dp.trees import map_tensors
 
 # How FSDP2 and HSDP place a parameter.
 BY_ROWS = ((Shard(0),), (Replicate(), Shard(0)))
@@ -44,3 +47,21 @@ def whole(tensor: Tensor) -> Tensor:
         # Python exits, it would abort the process.
         time.sleep(0.005)
     return parts.flatten(0, 1)[: len(tensor)]
+
+
+def wholes(tree: Any, keep: bool) -> Any:
+    """Return `tree` with its sharded tensors whole, on the CPU of the ranks that `keep` them.
+
+    A tensor that occurs twice, as a tied weight does, stays one.
+    """
+    done: dict[int, Tensor] = {}
+
+    def gathered(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor.detach()
+        if id(tensor) not in done:
+            full = whole(tensor)
+            done[id(tensor)] = full.cpu() if keep else torch.empty(0)
+        return done[id(tensor)]
+
+    return map_tensors(gathered, tree)

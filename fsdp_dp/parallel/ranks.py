@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_dp.parallel import messages
+from fsdp_dp.precision import quantized
 
 
 @dataclass(frozen=True)
@@ -164,13 +165,31 @@ def require_process_group(wrapper: str) -> None:
 
 
 def adopt_first_ranks_state(model: nn.Module, ranks: Ranks) -> None:
-    """Overwrite the model's parameters and buffers with the first rank's."""
-    state = [*model.named_parameters(), *model.named_buffers()]
-    outline = [(name, tuple(t.shape), t.dtype, t.is_meta) for name, t in state]
+    """Overwrite the model's parameters and buffers with the first rank's.
+
+    The other ranks may hold them on the meta device, as transformers leaves them to save memory.
+    """
+    state = [*model.named_parameters(), *model.named_buffers(), *quantized.scales(model)]
+    outline = [(name, tuple(t.shape), t.dtype) for name, t in state]
     require_agreement(ranks, {"the model's parameters and buffers": outline})
-    for _, tensor in state:
-        if not tensor.is_meta and tensor.numel():
+    blank = ranks.first_ranks_bytes(bytes(tensor.is_meta for _, tensor in state))
+    pairs = [(tensor, bool(is_blank)) for (_, tensor), is_blank in zip(state, blank, strict=True)]
+    fits = all(tensor.is_meta for tensor, is_blank in pairs if is_blank)
+    require_agreement(ranks, {"which tensors are on the meta device": fits})
+    for tensor, is_blank in pairs:
+        if tensor.is_meta and not is_blank:
+            allocate_(tensor)
+        if not is_blank and tensor.numel():
             ranks.broadcast_(tensor)
+
+
+def allocate_(tensor: Tensor) -> None:
+    """Move a tensor from the meta device to the CPU, in place, so that tied ones stay tied."""
+    empty = torch.empty_like(tensor, device="cpu")
+    is_parameter = isinstance(tensor, nn.Parameter)
+    torch.utils.swap_tensors(
+        tensor, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+    )
 
 
 def require_agreement(ranks: Ranks, facts: dict[str, object]) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 
 from fsdp_dp import torch_compat
 from fsdp_dp.closing_hooks import register_closing_hook
+from fsdp_dp.precision import quantized
 from fsdp_dp.precision.dtypes import HALF, cast_floats
 from fsdp_dp.precision.layers import (
     choose_layers,
@@ -84,6 +85,7 @@ def store_in(dtype: torch.dtype, model: nn.Module, spared: Iterable[nn.Module]) 
 
 def set_up_whole(model: nn.Module, setting: Precision, given_layers: Any = ()) -> None:
     """Make an unsharded model compute as `setting` says."""
+    quantized.adopt(model)
     device = next(model.parameters(), torch.empty(0)).device
     setting = for_device(setting, device)
     dtype = half_dtype(setting)

@@ -19,6 +19,7 @@ from torch import nn
 
 from fsdp_dp import CheckpointError, torch_compat
 from fsdp_dp.checkpoint import contents, group
+from fsdp_dp.parallel import arrival
 from tests.support.pool import TIMEOUT
 from tests.support.runs import Run, assert_same
 
@@ -157,7 +158,7 @@ def save_late(path):
     def let_the_other_come(now):
         if now == TIMEOUT - 20:
             store.set(str(path), "go")
-            while not store.add(group._ARRIVED, 0):
+            while not store.add(arrival._ARRIVED, 0):
                 time.sleep(0.01)
 
     if dist.get_rank():

@@ -181,7 +181,8 @@ def _refuse_stray_gradient(owner: "weakref.ref[Parameters]", name: str, gradient
     raise UnsupportedModelError(
         f"{name} gets a gradient other than through the output of a call of the model, so it "
         "cannot be split by example. Use it only inside model(...), or freeze it with "
-        "requires_grad_(False). For a penalty on the weights, use the optimizer's "
-        "weight_decay, and for a checkpoint of your own, torch.utils.checkpoint. For public data, "
-        f"put both forward and backward under engine.non_private(). {_WRAPPER}"
+        "requires_grad_(False). For a penalty on the weights, use the optimizer's weight_decay, or "
+        "as for FedProx, add its gradient to p.grad in optimizer.register_step_pre_hook. For a "
+        "checkpoint of your own, use torch.utils.checkpoint. For public data, put both forward and "
+        f"backward under engine.non_private(). {_WRAPPER}"
     )

@@ -1,0 +1,117 @@
+"""bitsandbytes' linear layers, with a forward that can be clipped and sharded.
+
+Their own forwards write to the bias and the weight, and need a class of parameter that sharding
+replaces. The 8-bit one also picks outlier features over the whole batch, so that one example changes
+the outputs of all. These keep the weights as they are, and treat each row alone.
+
+Models that are pickled whole name these classes.
+"""
+
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsdp_dp.errors import UnsupportedModelError
+
+
+class Linear4bit(bnb.nn.Linear4bit):
+    def forward(self, x: Tensor) -> Tensor:
+        state: Any = self.quant_state
+        if state.absmax.device != x.device:
+            state.to(x.device)
+        rows = x.to(self.compute_dtype or x.dtype)
+        product = bnb.matmul_4bit(rows, self.weight.detach(), quant_state=state)
+        return _with_bias(product, self.bias).to(x.dtype)
+
+    def scales(self) -> list[Tensor]:
+        state: Any = self.quant_state
+        return [state.absmax, state.state2.absmax, state.offset] if state.nested else [state.absmax]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
+        state: Any = self.quant_state
+        destination.update({f"{prefix}weight.{k}": v for k, v in state.as_dict(True).items()})
+
+
+class Linear8bitLt(bnb.nn.Linear8bitLt):
+    def forward(self, x: Tensor) -> Tensor:
+        state: Any = self.state
+        if state.SCB.device != x.device:
+            state.SCB = state.SCB.to(x.device)
+        return _with_bias(_Int8Product.apply(x, self.weight.detach(), state.SCB), self.bias)
+
+    def scales(self) -> list[Any]:
+        return [self.state.SCB]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
+        destination[f"{prefix}SCB"] = self.state.SCB
+        destination[f"{prefix}weight_format"] = torch.tensor(0, dtype=torch.uint8)  # row-major
+
+
+def convert(name: str, layer: Any) -> None:
+    """Make `layer` one of the classes above, or raise if its weight is not quantized and frozen."""
+    if isinstance(layer, Linear4bit | Linear8bitLt):
+        return
+    if isinstance(layer, bnb.nn.Linear4bit):
+        _convert_4bit(name, layer)
+    else:
+        _convert_8bit(name, layer)
+
+
+def _convert_4bit(name: str, layer: Any) -> None:
+    layer.state_dict()  # undoes a layout for inference on CPUs, which has no backward
+    weight = layer.weight
+    layer.quant_state = getattr(weight, "quant_state", None) or layer.quant_state
+    if layer.quant_state is None:
+        raise _not_quantized(name)
+    if isinstance(weight, bnb.nn.Params4bit) and weight.is_floating_point():  # a cast would ruin it
+        weight.data = weight.data.view(torch.uint8).view(-1, 1)
+        weight.quant_storage = layer.quant_storage = torch.uint8
+    layer.__class__ = Linear4bit
+
+
+def _convert_8bit(name: str, layer: Any) -> None:
+    if layer.state.has_fp16_weights:
+        raise UnsupportedModelError(
+            f"{name} quantizes its weight's gradient over the whole batch; set "
+            "llm_int8_has_fp16_weight=False, and train adapters"
+        )
+    if getattr(layer.weight, "SCB", None) is not None:
+        layer.init_8bit_state()
+    if layer.state.SCB is None:
+        raise _not_quantized(name)
+    layer.state.CB = None  # a second reference to the whole weight, which sharding would not free
+    layer.__class__ = Linear8bitLt
+
+
+def _not_quantized(name: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{name} is a bitsandbytes layer with no scales; move the model to its device, which "
+        "quantizes it, and shard it with FSDP2Wrapper in place of fully_shard"
+    )
+
+
+def _with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else (product + bias).to(product.dtype)
+
+
+class _Int8Product(torch.autograd.Function):
+    """Decodes the weight for the forward, and again for the backward, so that none is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, largest: Tensor) -> Tensor:
+        ctx.weight, ctx.largest = weight, largest
+        return F.linear(x, _decoded(weight, largest, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient @ _decoded(ctx.weight, ctx.largest, gradient.dtype), None, None
+
+
+def _decoded(weight: Tensor, largest: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each row's `largest` magnitude is stored as 127."""
+    return weight.to(dtype).mul_(largest[:, None] / 127)
