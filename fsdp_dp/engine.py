@@ -27,8 +27,8 @@ from fsdp_dp.clipping.forward.axes import Axes
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.options import Bounds, choose_style
 from fsdp_dp.compat import stock_ddp
-from fsdp_dp.compat.loader import plain_loader
 from fsdp_dp.compat.accountant import Accountant
+from fsdp_dp.compat.loader import plain_loader
 from fsdp_dp.compat.module import Hooks, dressed
 from fsdp_dp.compat.validator import ModuleValidator
 from fsdp_dp.criterion import PrivateCriterion, criterion_to_return

@@ -25,8 +25,8 @@ def classification_loss(
     `logits` is (examples, ..., classes) and `labels` is (examples, ...). That covers a label per
     example, and a label per token, as in tagging, masked and sequence-to-sequence models.
     """
-    terms = _token_losses(logits, labels, ignore_index, label_smoothing)
-    return _example_means(terms, labels, ignore_index)
+    terms = token_losses(logits, labels, ignore_index, label_smoothing)
+    return example_means(terms, labels, ignore_index)
 
 
 def language_model_loss(
@@ -37,7 +37,7 @@ def language_model_loss(
     `labels` is (examples, length) and not shifted, as Hugging Face's causal models take it. Pad on
     the right or to a fixed length, or else the longest example changes the others' losses.
     """
-    following = _following(labels, ignore_index)
+    following = next_labels(labels, ignore_index)
     return classification_loss(
         logits, following, ignore_index=ignore_index, label_smoothing=label_smoothing
     )
@@ -82,7 +82,7 @@ class ChunkedLoss:
         """Return one loss per example. The model gets the other arguments, and no labels."""
         targets = self._targets(labels)
         terms, _ = self._by_token(targets, args, kwargs, predicts=False)
-        return _example_means(terms, targets, self._ignore_index)
+        return example_means(terms, targets, self._ignore_index)
 
     def by_token(self, labels: Tensor, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Return each position's loss, which is 0 where it is ignored, and its likeliest token."""
@@ -94,7 +94,7 @@ class ChunkedLoss:
         if not isinstance(labels, Tensor) or not labels.dim() or labels.is_floating_point():
             got = (labels.dtype, labels.shape) if isinstance(labels, Tensor) else type(labels)
             raise TypeError(f"the labels come first, as ids of shape (examples, length); got {got}")
-        return _following(labels, self._ignore_index) if self._shift else labels
+        return next_labels(labels, self._ignore_index) if self._shift else labels
 
     def _by_token(
         self, targets: Tensor, args: Any, kwargs: Any, predicts: bool
@@ -105,7 +105,7 @@ class ChunkedLoss:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(f"The model's whole logits are computed, as {obstacle}.", stacklevel=3)
-        terms = _token_losses(found, targets, self._ignore_index, self._smoothing)
+        terms = token_losses(found, targets, self._ignore_index, self._smoothing)
         return terms, found.argmax(-1) if predicts else None
 
     def _run(
@@ -134,7 +134,7 @@ def obstacle_to(
         return f"a call that returns no logits raised {error!r}"
     if not isinstance(found, Result):
         return obstacle
-    losses = _example_means(found.losses, targets, loss._ignore_index)
+    losses = example_means(found.losses, targets, loss._ignore_index)
     # The same products, up to their order of summation. Half precision may round that either way.
     close = torch.allclose(losses, expected.to(losses), rtol=2e-3, atol=2e-3)
     return None if close else "the loss that is taken in chunks differs from its own"
@@ -146,7 +146,7 @@ def head_input(loss: ChunkedLoss, labels: Tensor, /, *args: Any, **kwargs: Any) 
     return found.hidden if isinstance(found, Result) else found
 
 
-def _example_means(terms: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+def example_means(terms: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     """Return the mean of each example's `terms` over its labels that count, or zero.
 
     In the private loader's packed rows, each document is an example.
@@ -158,7 +158,7 @@ def _example_means(terms: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
     return terms.reshape(shape).sum(1) / counted.reshape(shape).sum(1).clamp(min=1)
 
 
-def _token_losses(
+def token_losses(
     logits: Tensor, labels: Tensor, ignore_index: int, label_smoothing: float
 ) -> Tensor:
     if logits.dim() < 2 or logits.shape[:-1] != labels.shape:
@@ -176,6 +176,6 @@ def _token_losses(
     return terms.view(labels.shape)
 
 
-def _following(labels: Tensor, ignore_index: int) -> Tensor:
+def next_labels(labels: Tensor, ignore_index: int) -> Tensor:
     """Return each position's next label. A packed row of no documents has no position."""
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:].contiguous()

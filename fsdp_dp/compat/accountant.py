@@ -24,7 +24,7 @@ class Accountant:
     @history.setter
     def history(self, _: object) -> None:
         raise AttributeError(
-            "history cannot be set, as it lacks the counters that keep noise from being used twice; "
+            "history cannot be set, as it lacks the counters that keep noise from being reused; "
             "carry the account over with engine.accountant.load_state_dict(old.state_dict())"
         )
 

@@ -45,7 +45,8 @@ def prepare_private(
         shard: Use FSDP2 and not DDP. By default that is so if the accelerator has an FSDP plugin.
         precision: A precision setting, in place of the accelerator's `mixed_precision`.
         arguments: For `make_private`, or with `target_epsilon` for `make_private_with_epsilon`.
-            `check_loop=False` is one of them.
+            `check_loop=False` is one of them. `user_column` names the records' entry that takes the
+            place of `user_ids`.
     """
     if (kind := accelerator.distributed_type.name) in _OTHER_STRATEGIES:
         raise ValueError(f"fsdp_dp cannot train under {kind}; configure Accelerate for DDP or FSDP")
@@ -55,7 +56,7 @@ def prepare_private(
     for name, thing in (("model", module), ("optimizer", optimizer), ("loader", data_loader)):
         if getattr(thing, "_is_accelerate_prepared", False) and not is_taken_over(thing):
             raise ValueError(f"the {name} is prepared already; leave it out of accelerator.prepare")
-    shard = kind == "FSDP" if shard is None else shard
+    shard = kind == "FSDP" or common.launched_with_fsdp() if shard is None else shard
     common.distribute(module, accelerator.device, shard, precision, optimizer)
 
     parts = accelerator.gradient_accumulation_steps

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.integrations import common
+from fsdp_dp.parallel import gather
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 
 _MARK = "_fsdp_dp_taken_over"
@@ -108,7 +109,7 @@ class _Methods:
         """Return a private model's state whole, on each node's first rank. All ranks call this."""
         if model not in self.runs:
             return self._own.get_state_dict(self._accelerator, model, unwrap)
-        return common.gathered(model.state_dict(), self._accelerator.is_local_main_process)
+        return gather.wholes(model.state_dict(), self._accelerator.is_local_main_process)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         self._withdraw()

@@ -13,23 +13,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from fsdp_dp.engine import PrivacyEngine
-from fsdp_dp.errors import how_to_install
+from fsdp_dp.errors import failed_import
+from fsdp_dp.integrations.people import with_user_ids
 from fsdp_dp.mechanism import Mechanism
 from fsdp_dp.optimizer import mechanism_behind
-from fsdp_dp.parallel import gather
 from fsdp_dp.parallel.ddp import DPDDP, is_wrapped
 from fsdp_dp.parallel.fsdp import FSDP2Wrapper
-from fsdp_dp.precision.models import set_up_whole, setting_of
+from fsdp_dp.precision.dtypes import HALF
+from fsdp_dp.precision.models import half_dtype, set_up_whole, setting_of
 from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy.accounting import accountants
 from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
-from fsdp_dp.trees import map_tensors
 
 FOLDER = "fsdp_dp"  # of the engine's checkpoint, inside the library's
 
@@ -38,8 +38,8 @@ FOLDER = "fsdp_dp"  # of the engine's checkpoint, inside the library's
 def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
-    except ModuleNotFoundError as error:
-        raise ImportError(f"this needs {error.name}; {how_to_install(extra)}") from error
+    except (ImportError, RuntimeError) as error:  # a lazy import may raise either
+        raise ImportError(failed_import(error, "this", extra)) from error
 
 
 def require_all_ranks(counted: int, by: str, fix: str) -> None:
@@ -47,6 +47,16 @@ def require_all_ranks(counted: int, by: str, fix: str) -> None:
     running = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
     if counted < int(running):
         raise ValueError(f"{by} counts {counted} of the {running} processes; on CPUs, set {fix}")
+
+
+def launched_with_fsdp() -> bool:
+    """Tell whether Accelerate was given an FSDP plugin. On CPUs, its state does not show that."""
+    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def computes_in_half(model: nn.Module) -> bool:
+    setting = setting_of(model)
+    return bool(setting and half_dtype(setting)) or any(p.dtype in HALF for p in model.parameters())
 
 
 def distribute(
@@ -82,6 +92,7 @@ def distribute(
 
 
 def make_private(engine: PrivacyEngine, **arguments: Any) -> tuple[Any, ...]:
+    arguments = with_user_ids(arguments)
     shared_out = isinstance(getattr(arguments["data_loader"], "sampler", None), DistributedSampler)
     several = dist.is_initialized() and dist.get_world_size() > 1
     if arguments.get("poisson_sampling") is False and several and not shared_out:
@@ -144,16 +155,11 @@ def accumulate(optimizer: Optimizer, loader: PrivateLoader, parts: int) -> None:
     loader.least_parts = mechanism.clipper.scale.loss_divisor = parts
 
 
-def gathered(tree: Any, keep: bool) -> Any:
-    """Return `tree` with its sharded tensors whole, on the CPU of the ranks that `keep` them."""
-
-    def whole(tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor):
-            return tensor
-        full = gather.whole(tensor)
-        return full.cpu() if keep else torch.empty(0)
-
-    return map_tensors(whole, tree)
+def laid_out(value: Any, like: Any) -> Any:
+    """Return this rank's shard of `value`, if `like` is sharded and has its shape."""
+    if isinstance(like, DTensor) and isinstance(value, Tensor) and value.shape == like.shape:
+        return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+    return value
 
 
 def warn_of_batch_clipping(what: str) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import Any, cast
 
 import numpy as np
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -15,8 +14,9 @@ from fsdp_dp.checkpoint.group import CheckpointGroup
 from fsdp_dp.compat.validator import ModuleValidator
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import CheckpointError
-from fsdp_dp.integrations import common
+from fsdp_dp.integrations import common, people
 from fsdp_dp.optimizer import PrivateOptimizer
+from fsdp_dp.parallel import gather
 from fsdp_dp.parallel.blocks import has_forward
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 
@@ -52,6 +52,7 @@ class DPStrategy(DDPStrategy):
         ddp_options: For Lightning's `DDPStrategy`, such as `timeout`.
         arguments: For `make_private`, or with `target_epsilon` for `make_private_with_epsilon`,
             which is given the Trainer's number of steps. `check_loop=False` is one of them.
+            `user_column` names the records' entry that takes the place of `user_ids`.
     """
 
     precision_plugin: Precision
@@ -108,7 +109,8 @@ class DPStrategy(DDPStrategy):
                 "DPStrategy takes one training loader, once; drop the others, and "
                 "reload_dataloaders_every_n_epochs"
             )
-        self._batches = _Batches(dataloader, trainer.accumulate_grad_batches, self.world_size)
+        parts, devices = trainer.accumulate_grad_batches, self.world_size
+        self._batches = _Batches(dataloader, parts, devices, self._arguments)
         return self._batches
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -120,12 +122,14 @@ class DPStrategy(DDPStrategy):
             )
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return common.gathered(super().lightning_module_state_dict(), self.is_global_zero)
+        return gather.wholes(super().lightning_module_state_dict(), self.is_global_zero)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         own = self.lightning_module.state_dict()
-        state = {name: _laid_out(v, own.get(name)) for name, v in checkpoint["state_dict"].items()}
+        state = {
+            name: common.laid_out(v, own.get(name)) for name, v in checkpoint["state_dict"].items()
+        }
         self.lightning_module.load_state_dict(state, strict=strict)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -136,7 +140,7 @@ class DPStrategy(DDPStrategy):
         account = mechanism.ledger.account.state() | {"draws": draws}
         state = self._optimizer().original_optimizer.state_dict()
         entry = {"version": FORMAT_VERSION, "account": account, "progress": saved}
-        return common.gathered(state, self.is_global_zero) | {_ENTRY: entry}
+        return gather.wholes(state, self.is_global_zero) | {_ENTRY: entry}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         optimizer, state = self._optimizer(), dict(checkpoint["optimizer_states"][0])
@@ -151,7 +155,7 @@ class DPStrategy(DDPStrategy):
         mechanism.ledger.account.load(account)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state["state"] = {
-            number: {key: _laid_out(value, parameters[number]) for key, value in own.items()}
+            number: {key: common.laid_out(value, parameters[number]) for key, value in own.items()}
             for number, own in state["state"].items()
         }
         optimizer.original_optimizer.load_state_dict(state)
@@ -221,7 +225,7 @@ class DPStrategy(DDPStrategy):
                 f"an epoch of {trainer.num_training_batches} batches would end within a step; make "
                 "limit_train_batches a multiple of accumulate_grad_batches"
             )
-        arguments = dict(self._arguments)
+        arguments = dict(self._batches.arguments)
         fixed = arguments.get("poisson_sampling") is False and "target_epsilon" in arguments
         if fixed and trainer.num_training_batches < len(self._batches):
             raise ValueError(
@@ -236,7 +240,6 @@ class DPStrategy(DDPStrategy):
             self.engine,
             module=network,
             optimizer=self.optimizers[0],
-            data_loader=self._batches.original,
             **arguments,
         )
         common.accumulate(optimizer, loader, self._batches.parts)
@@ -244,21 +247,25 @@ class DPStrategy(DDPStrategy):
         if len(loader) != self._batches.draws:
             raise ValueError(
                 f"an epoch has {len(loader)} draws, where Lightning counts {self._batches.draws}; "
-                "set the rate by the loader's batch_size, without sample_rate or user_ids"
+                "set the rate by the loader's batch_size, without sample_rate"
             )
 
 
 class _Batches:
     """Stands for the private loader, whose length Lightning needs before there is an optimizer."""
 
-    def __init__(self, loader: DataLoader[Any], parts: int, devices: int) -> None:
-        self.original, self.parts = common.enlarged(loader, parts, devices), parts
+    def __init__(
+        self, loader: DataLoader[Any], parts: int, devices: int, arguments: Mapping[str, Any]
+    ) -> None:
+        larger, self.parts = common.enlarged(loader, parts, devices), parts
+        self.arguments = people.with_user_ids({**arguments, "data_loader": larger})
         self.private: PrivateLoader | None = None
-        self.sampler, self.draws = getattr(loader, "sampler", None), len(self.original)
-        if isinstance(self.sampler, DistributedSampler) and loader.drop_last:  # with no padding
-            self.draws = len(cast(Sized, loader.dataset)) // (
-                devices * parts * (loader.batch_size or 1)
-            )
+        self.sampler, self.draws = getattr(loader, "sampler", None), len(larger)
+        ids = self.arguments.get("user_ids")
+        if ids is not None or (isinstance(self.sampler, DistributedSampler) and loader.drop_last):
+            units = len(cast(Sized, loader.dataset)) if ids is None else people.count(ids)
+            size = devices * parts * (loader.batch_size or 1)
+            self.draws = units // size if loader.drop_last else math.ceil(units / size)
 
     def __len__(self) -> int:
         return self.draws * self.parts
@@ -289,10 +296,3 @@ def _network_in(module: nn.Module) -> nn.Module:
         if has_forward(child) and len(child.state_dict()) == count:
             return child
     return module
-
-
-def _laid_out(value: Any, like: Any) -> Any:
-    """Return this rank's shard of `value`, if `like` is sharded and has its shape."""
-    if isinstance(like, DTensor) and isinstance(value, Tensor) and value.shape == like.shape:
-        return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-    return value

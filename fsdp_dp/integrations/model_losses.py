@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.tensor import plain
 from fsdp_dp.losses import classification_loss, language_model_loss
 from fsdp_dp.precision.dtypes import HALF, widen
 
@@ -39,6 +40,14 @@ def predicts_next_tokens(model: Any) -> bool:
 
 def are_known(labels: Mapping[str, Tensor]) -> bool:
     return len(labels) == 1 or labels.keys() == _SPAN
+
+
+def have_labels(labels: Mapping[str, Any], rows: int, device: torch.device) -> Tensor:
+    """Tell for each of so many rows whether it has a label that counts. In doubt, it has."""
+    target = next(iter(labels.values())) if len(labels) == 1 else None
+    if not isinstance(target, Tensor) or target.shape[:1] != (rows,):
+        return torch.ones(rows, dtype=torch.bool, device=device)
+    return (plain(target) != -100)[..., None].flatten(1).any(1).to(device)
 
 
 def example_losses(

@@ -29,6 +29,8 @@ class PrivacyArguments:
     noise_multiplier: float | None = _option(None, "The noise, in place of target_epsilon.")
     target_delta: float = _option(1e-5, "The δ at which ε is stated.")
     per_example_max_grad_norm: float = _option(1.0, "The bound on each example's gradient.")
+    user_column: str | None = _option(None, "Names each record's person, who is then the unit.")
+    max_records_per_user: int | None = _option(None, "The most records of a person in a draw.")
     clipping: str = _option("flat", "flat, per_block, per_layer, automatic or adaptive.")
     clipping_memory: str | None = _option(None, "Such as 20GiB, to spare checkpoints a pass.")
     accountant: str = _option("prv", "prv, rdp or gdp.")
@@ -44,12 +46,28 @@ class PrivacyArguments:
         if (self.target_epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("give either target_epsilon or noise_multiplier")
         check.probability("target_delta", self.target_delta)
+        if (self.user_column is None) != (self.max_records_per_user is None):
+            raise ValueError("to protect people, give both user_column and max_records_per_user")
+        if self.max_records_per_user is not None:
+            check.count("max_records_per_user", self.max_records_per_user)
         check.flag("sort_by_length", self.sort_by_length)
         check.flag("chunked_loss", self.chunked_loss)
         if self.max_physical_tokens is not None:
             check.count("max_physical_tokens", self.max_physical_tokens)
             if not self.sort_by_length:
                 raise ValueError("max_physical_tokens sorts the draws; drop sort_by_length=False")
+
+
+def refuse_trl_options(trainer: type, args: Any) -> None:
+    """Raise for the options that a mix of DPTrainer and one of TRL's trainers would get wrong."""
+    if not any(base.__module__.startswith("trl.") for base in trainer.__mro__):
+        return
+    for name, sound in (("packing", (False,)), ("loss_type", ("nll", "chunked_nll", None))):
+        if (value := getattr(args, name, sound[0])) not in sound:
+            raise ValueError(
+                f"DPTrainer cannot follow TRL's {name}={value!r}; use DPSFTTrainer or DPDPOTrainer "
+                "from fsdp_dp.integrations.trl"
+            )
 
 
 def check_training_arguments(args: Any) -> None:

@@ -2,16 +2,31 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fsdp_dp.following.tensor import plain
 from fsdp_dp.integrations import model_losses
-from fsdp_dp.losses import ChunkedLoss, has_large_vocabulary, obstacle_to
+from fsdp_dp.losses import ChunkedLoss, has_large_vocabulary, next_labels, obstacle_to, token_losses
 
 _TRIAL_TOKENS = 32
 _BY_TOKEN = {"input_ids", "labels", "attention_mask", "position_ids", "token_type_ids"}
+
+
+class Tokens(NamedTuple):
+    """What a causal model makes of each position, (rows, length)."""
+
+    losses: Tensor  # 0 where the target does not count
+    predictions: Tensor
+    targets: Tensor
+    outputs: Any = None  # the model's, if it has computed its whole logits
+
+    @property
+    def counted(self) -> Tensor:
+        return self.targets != -100
 
 
 class TrainerChunks:
@@ -25,17 +40,26 @@ class TrainerChunks:
     def losses(
         self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor], smoothing: float
     ) -> Tensor | None:
-        """Return one loss per example, unless that needs the whole logits.
-
-        The trial takes place in the first call that evaluates, where it leaves no trace.
-        """
-        if not self._fits(inputs, labels):
-            return None
-        if smoothing not in self._tried and not (torch.is_grad_enabled() or self._model.training):
-            self._tried[smoothing] = self._try(self.shortened(inputs, labels), smoothing)
-        if (loss := self._tried.get(smoothing)) is None:
+        """Return one loss per example, unless that needs the whole logits."""
+        if (loss := self._loss_for(inputs, labels, smoothing)) is None:
             return None
         return loss(labels["labels"], **_without_labels(inputs))
+
+    def by_token(
+        self, labels: Tensor, inputs: Mapping[str, Any], smoothing: float = 0.0, whole: bool = False
+    ) -> Tokens:
+        """Call a causal model on `inputs`, in chunks unless the `whole` logits are needed."""
+        named = {"labels": labels}
+        if not whole and (loss := self._loss_for({**inputs, **named}, named, smoothing)):
+            losses, predictions = loss.by_token(labels, **inputs, use_cache=False)
+            return Tokens(losses, predictions, next_labels(labels, -100))
+        outputs = self._model(**inputs, use_cache=False)
+        logits = outputs["logits"]
+        if learnt_prompt := logits.shape[1] - labels.shape[1]:
+            labels = F.pad(labels, (learnt_prompt, 0), value=-100)
+        targets = next_labels(labels, -100)
+        losses = token_losses(logits, targets, -100, smoothing)
+        return Tokens(losses, plain(logits).argmax(-1), targets, outputs)
 
     def shortened(self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor]) -> Any:
         """Return a few tokens that all have labels, if `inputs` can be cut and are worth it."""
@@ -51,6 +75,16 @@ class TrainerChunks:
         except Exception:  # it may take only records of one length. Any other error comes again.
             return inputs
         return cut
+
+    def _loss_for(
+        self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor], smoothing: float
+    ) -> ChunkedLoss | None:
+        """The trial takes place in the first call that evaluates, where it leaves no trace."""
+        if not self._fits(inputs, labels):
+            return None
+        if smoothing not in self._tried and not (torch.is_grad_enabled() or self._model.training):
+            self._tried[smoothing] = self._try(self.shortened(inputs, labels), smoothing)
+        return self._tried.get(smoothing)
 
     def _fits(self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor]) -> bool:
         if not self.pays or labels.keys() != {"labels"}:

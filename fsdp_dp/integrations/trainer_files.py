@@ -1,22 +1,29 @@
-"""The half of DPTrainer that writes and reads files: models, cards and checkpoints."""
+"""The part of DPTrainer that writes and reads files: models, cards and checkpoints."""
 
 import contextlib
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
 from torch import nn
 from transformers import Trainer, TrainerState
 
+from fsdp_dp.adapters import frozen_base, has_adapters
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import CheckpointError
 from fsdp_dp.files import write_whole
 from fsdp_dp.integrations import common
 from fsdp_dp.integrations.trainer_arguments import PrivacyArguments
 from fsdp_dp.parallel.fsdp import fsdp_modules
+from fsdp_dp.parallel.whole_model import state_to_save
 from fsdp_dp.privacy.accounting import record
+
+_BEGIN, _END = "<!-- privacy -->", "<!-- /privacy -->"  # around the guarantee in a model card
 
 
 class SavingTrainer(Trainer):
@@ -29,7 +36,7 @@ class SavingTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model whole, with `privacy.json` once it has trained. All ranks call this."""
         folder, args = Path(output_dir or self.args.output_dir), self.args
-        state = common.gathered(self.model.state_dict(), args.should_save)
+        state = state_to_save(self.model, args.should_save)
         if args.should_save:
             with self._stating_accumulation(self._parts):
                 self._save(str(folder), state_dict=state)
@@ -48,15 +55,21 @@ class SavingTrainer(Trainer):
             self.state.log_history = logs
         if self.is_world_process_zero() and (found := self._record()):
             with Path(self.args.output_dir, "README.md").open("a", encoding="utf-8") as card:
-                card.write(f"\n{record.as_markdown(found)}\n")
+                card.write(f"\n{_statement(found)}\n")
 
     def _record(self) -> dict[str, Any] | None:
         engine = self.privacy_engine
         return engine.privacy_record(self.privacy.target_delta) if len(engine.accountant) else None
 
     def _write_record(self, folder: str | Path) -> None:
-        if found := self._record():
-            write_whole(Path(folder, "privacy.json"), json.dumps(found, indent=2) + "\n")
+        """Write it, and bring a card up to date that was made for earlier weights."""
+        if not (found := self._record()):
+            return
+        write_whole(Path(folder, "privacy.json"), json.dumps(found, indent=2) + "\n")
+        if (card := Path(folder, "README.md")).is_file():
+            text = card.read_text("utf-8", "replace")
+            if stale := re.search(f"{_BEGIN}.*?{_END}", text, re.DOTALL):
+                write_whole(card, text.replace(stale[0], _statement(found)))
 
     def _push_from_checkpoint(self, folder: str) -> None:
         if self.is_world_process_zero():  # the weights are about to be copied there
@@ -73,6 +86,7 @@ class SavingTrainer(Trainer):
 
     def _resume(self, checkpoint: str, max_steps: int) -> None:
         engine, target = self.privacy_engine, self.privacy.target_epsilon
+        self._load_embeddings(checkpoint)
         with warnings.catch_warnings():
             if target is not None:  # for which the noise is chosen anew
                 warnings.filterwarnings("ignore", "The checkpoint's run had noise multiplier")
@@ -82,11 +96,23 @@ class SavingTrainer(Trainer):
             delta = self.privacy.target_delta
             common.keep_to_target(engine, self.optimizer, target, delta, max_steps - done)
 
+    @torch.no_grad()
+    def _load_embeddings(self, checkpoint: str) -> None:
+        """Load the frozen ones that peft has saved. It does if they were resized, at random."""
+        if not (file := Path(checkpoint, "adapter_model.safetensors")).is_file():
+            return
+        state = self.model.state_dict(keep_vars=True)
+        with safe_open(file, "pt") as saved:
+            for name in sorted(frozen_base(self.model, state).intersection(saved.keys())):
+                if (value := saved.get_tensor(name)).shape == state[name].shape:
+                    state[name].copy_(common.laid_out(value, state[name]))
+
     def _state(self) -> dict[str, Any]:
         return {"module": self.model, "optimizer": self.optimizer, "schedulers": self.lr_scheduler}
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self.privacy_engine.save_checkpoint(Path(output_dir) / common.FOLDER, **self._state())
+        folder, omit = Path(output_dir) / common.FOLDER, has_adapters(self.model)
+        self.privacy_engine.save_checkpoint(folder, **self._state(), omit_frozen=omit)
 
     def _save_rng_state(self, *_: Any) -> None:
         pass  # it would show the draws' sizes; a seeded engine saves it encrypted
@@ -104,6 +130,10 @@ class SavingTrainer(Trainer):
 
     def get_resumed_dataloader(self, loader: Any, *_: Any) -> Any:
         return loader  # it goes on where the checkpoint was
+
+
+def _statement(found: dict[str, Any]) -> str:
+    return f"{_BEGIN}\n{record.as_markdown(found)}\n{_END}"
 
 
 def _state_in(checkpoint: str) -> Path:

@@ -45,6 +45,13 @@ def read(data: Any, collate: Collate, fields: Sequence[str]) -> Reading:
     return Reading(np.concatenate([part.lengths for part in parts]))
 
 
+def stored(table: Any, column: str) -> np.ndarray:
+    """Return the length of each list in a column of a Hugging Face data set."""
+    lists = table.with_format("arrow", columns=[column])
+    starts = range(0, len(table), _ROWS_AT_ONCE)
+    return np.concatenate([_stored_lengths(lists, range(s, s + _ROWS_AT_ONCE)) for s in starts])
+
+
 def _isolated(work: Callable[[Any, Collate], T], data: Any, collate: Collate) -> T:
     def seeded(data: Any, collate: Collate) -> T:
         with generators.kept(used := generators.used_by(data, collate)):

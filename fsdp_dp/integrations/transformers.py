@@ -8,6 +8,7 @@ import contextlib
 import copy
 import inspect
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,13 +20,16 @@ from fsdp_dp.clipping.forward.call import documents_behind
 from fsdp_dp.engine import PrivacyEngine
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following.tensor import plain
-from fsdp_dp.integrations import common, model_losses, trainer_lengths
+from fsdp_dp.integrations import common, model_losses, people, trainer_lengths
 from fsdp_dp.integrations.padding import PaddingCheck
-from fsdp_dp.integrations.trainer_arguments import PrivacyArguments, check_training_arguments
+from fsdp_dp.integrations.trainer_arguments import (
+    PrivacyArguments,
+    check_training_arguments,
+    refuse_trl_options,
+)
 from fsdp_dp.integrations.trainer_chunks import TrainerChunks
 from fsdp_dp.parallel.fsdp import fsdp_modules
-from fsdp_dp.precision.dtypes import HALF
-from fsdp_dp.precision.models import half_dtype, setting_of
+from fsdp_dp.privacy.sampling.epochs import refuse_stream
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.random_state import RandomState
 from fsdp_dp.trees import tensors_in
@@ -34,13 +38,18 @@ with common.needs_extra("hf"):
     import accelerate  # noqa: F401  (the Trainer asks for it only later)
     from transformers import Trainer, TrainingArguments
 
+    from fsdp_dp.integrations.trainer_evaluation import EvaluatingTrainer
     from fsdp_dp.integrations.trainer_files import SavingTrainer
+    from fsdp_dp.integrations.trainer_logs import LoggingTrainer, Tally
 
 # Were one of these renamed, its override would be skipped in silence.
 _OVERRIDDEN = (
     *("_prepare_for_training", "get_resumed_dataloader", "_get_num_items_in_batch"),
     *("_clip_grad_norm", "_save_optimizer_and_scheduler", "_load_from_checkpoint"),
     *("_load_best_model", "_save_rng_state", "_push_from_checkpoint", "_get_train_sampler"),
+    *("_get_grad_norm", "_load_rng_state", "_move_model_to_device", "_track_num_input_tokens"),
+    *("set_initial_training_values", "get_total_train_batch_size", "floating_point_ops"),
+    "create_accelerator_and_postprocess",
 )
 if absent := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
     raise ImportError(
@@ -51,7 +60,7 @@ if absent := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
 __all__ = ["DPTrainer", "PrivacyArguments"]
 
 
-class DPTrainer(SavingTrainer):
+class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
     """Takes the Trainer's arguments, `privacy`, and a `precision` setting in place of `bf16`.
 
     Batches are Poisson draws of the usual total batch size, and no device gets more than
@@ -64,6 +73,7 @@ class DPTrainer(SavingTrainer):
 
     is_fsdp_enabled: bool
     _padding: PaddingCheck | None
+    _knows_trl = False
 
     def __init__(
         self,
@@ -80,15 +90,20 @@ class DPTrainer(SavingTrainer):
             raise ValueError("DPTrainer needs model=, as each new model would spend more privacy")
         args = copy.copy(args) if args else TrainingArguments("tmp_trainer")
         check_training_arguments(args)
+        if not self._knows_trl:
+            refuse_trl_options(type(self), args)
+        if args.max_steps <= 0:  # or the Trainer would ask for them
+            refuse_stream(self._training_data_in(others, options))
         if type(self)._get_train_sampler is not Trainer._get_train_sampler:
             raise TypeError("ε needs DPTrainer's own Poisson draws; drop _get_train_sampler")
         if engine is not None and privacy.noise_seed is not None:
             raise ValueError("the engine has its own key; give it the seed, and drop noise_seed")
         if lengths is not None and not privacy.sort_by_length:
             raise ValueError("lengths= is for sorting; drop it, or sort_by_length=False")
-        shard, args.fsdp, args.fsdp_plugin_args = bool(args.fsdp), False, None
-        super().__init__(model, args, *others, **options)
-        shard, self.is_fsdp_enabled = shard or self.is_fsdp_enabled, False
+        shard = bool(args.fsdp) or common.launched_with_fsdp()
+        args.fsdp, args.fsdp_plugin_args = False, None
+        self._construct(model, args, *others, **options)
+        model, args = self.model, self.args  # a subclass may have loaded or wrapped it
         if privacy.noise_seed is None and getattr(self.data_collator, "seed", None) is not None:
             raise ValueError(
                 "with a known seed for its masks, one record visibly shifts those of the others; "
@@ -98,7 +113,8 @@ class DPTrainer(SavingTrainer):
             raise ValueError("peft cannot save a learnt prompt that is sharded; drop fsdp=True")
         self._parts = args.gradient_accumulation_steps
         self._finished, self._lengths = False, lengths
-        self.privacy, self._logged = privacy, (0, 0.0)
+        self.privacy = privacy
+        self._user_ids: list[int | str] | None = None
         self.privacy_engine = engine or PrivacyEngine(
             accountant=privacy.accountant,
             secure_mode=privacy.noise_seed is None,
@@ -108,9 +124,16 @@ class DPTrainer(SavingTrainer):
         )
         if precision is None and args.mixed_precision != "no":
             precision = args.mixed_precision
+        self._precision = precision
         common.distribute(model, args.device, shard, precision, self.optimizer)
         vars(model)["_is_accelerate_prepared"] = True  # or evaluation would add an autocast
         self._chunks = TrainerChunks(model, privacy.chunked_loss, self.is_world_process_zero())
+        self._set_up_logs()
+        self._set_up_evaluation()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        self.is_fsdp_enabled = False  # FSDP2Wrapper takes the plugin's place
 
     def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
         if self._finished and self.privacy.target_epsilon and not resume_from_checkpoint:
@@ -129,9 +152,10 @@ class DPTrainer(SavingTrainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Return the loader that `train` makes private. Its batch size is over all devices."""
-        data, collator, args = self.train_dataset, self.data_collator, self.args
+        data, collator, args = self.train_dataset, self._training_collator(), self.args
         if data is None:
             raise ValueError("DPTrainer needs a train_dataset")
+        refuse_stream(data)
         if hasattr(data, "column_names"):
             data = self._remove_unused_columns(data, description="Training")
         else:
@@ -146,6 +170,16 @@ class DPTrainer(SavingTrainer):
             persistent_workers=args.dataloader_persistent_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
         )
+
+    def set_initial_training_values(self, args: TrainingArguments, loader: DataLoader[Any]) -> Any:
+        """Where people are drawn, an epoch goes through those."""
+        if (column := self.privacy.user_column) is not None:
+            # The loader's table may have lost the column. Any other data set is read as it is.
+            data = self.train_dataset if hasattr(loader.dataset, "column_names") else loader.dataset
+            self._user_ids = people.ids_in(data, column)
+            everyone: Any = range(people.count(self._user_ids))
+            loader = DataLoader(everyone, loader.batch_size, drop_last=loader.drop_last)
+        return super().set_initial_training_values(args, loader)
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, **_: Any
@@ -174,41 +208,41 @@ class DPTrainer(SavingTrainer):
         return losses, outputs if isinstance(outputs, dict) else (losses, *_as_tuple(outputs))
 
     def training_step(self, model: nn.Module, draw: Any, *_: Any) -> Tensor:
-        """Run the backward of each micro-batch, and return the examples' mean loss."""
+        """Run the backward of each micro-batch, and return the mean loss of those with labels."""
         model.train()
         getattr(self.optimizer, "train", bool)()  # a schedule-free one has modes
-        total = torch.zeros((), device=self.args.device)
+        total, labelled, tally = *torch.zeros(2, device=self.args.device), Tally()
         for inputs, size in draw:
             if self._padding is not None:
                 self._padding.refuse_on_the_left(inputs)
-            losses = self.compute_loss(model, self._prepare_inputs(inputs))
+            prepared, self._figures = self._prepare_inputs(inputs), {}
+            labelled += model_losses.have_labels(self._labels(prepared), size, total.device).sum()
+            losses = self.compute_loss(model, prepared)
             _require_whole_examples(losses, inputs, size)
             loss = self._mean(losses) if losses.dim() else losses
             loss.backward()
+            tally.add(self._figures)
             if size:  # the mean of none may be NaN
                 total += size * plain(loss).detach()
-        return total / max(sum(size for _, size in draw), 1)
+        self._since_log.add(tally.over_ranks(self.accelerator))
+        return total / labelled.clamp(min=1)
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        is_usual = self._has_the_usual_loss() and model is self.model
-        if prediction_loss_only and is_usual and self._chunks.pays:
-            # The Trainer prepares the inputs too, and an override may change them in place.
-            own = self._prepare_inputs(copy.deepcopy(inputs))
-            with torch.no_grad():
-                smoothing = self.args.label_smoothing_factor
-                losses = self._chunks.losses(own, self._labels(own), smoothing)
-            if losses is not None:
-                return losses.mean(), None, None
-        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+    def _construct(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
 
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if (steps := len(self.privacy_engine.accountant)) != self._logged[0]:
-            self._logged = steps, self.privacy_engine.get_epsilon(self.privacy.target_delta)
-        if steps:  # an ε of zero would be untrue of a model that was trained before
-            logs["epsilon"] = self._logged[1]
-        super().log(logs, *args, **kwargs)
+    def _training_data_in(self, others: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return others[1] if len(others) > 1 else options.get("train_dataset")
+
+    def _training_collator(self) -> Any:
+        return self.data_collator
+
+    def _losses_without_logits(self, inputs: Any) -> Tensor | None:
+        if not (self._has_the_usual_loss() and self._chunks.pays):
+            return None
+        # The Trainer prepares the inputs too, and an override may change them in place.
+        own = self._prepare_inputs(copy.deepcopy(inputs))
+        with torch.no_grad():
+            return self._chunks.losses(own, self._labels(own), self.args.label_smoothing_factor)
 
     def _prepare_for_training(
         self, max_steps: int, loader: DataLoader[Any], checkpoint: str | None
@@ -218,6 +252,11 @@ class DPTrainer(SavingTrainer):
         if privacy.target_epsilon is not None:
             noise = {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.target_delta}
             noise["steps"] = max_steps
+        if (privacy.max_records_per_user or 0) > (self._most_records() or math.inf):
+            raise ValueError(
+                f"a person's {privacy.max_records_per_user} records must fit on a device at once; "
+                "raise per_device_train_batch_size, or lower max_records_per_user"
+            )
         is_scalar, lengths = self._try_the_loss(loader), self._lengths_of(loader)
         # The criterion keeps a mean out of half precision. For a scalar, the engine widens instead.
         criterion = None if is_scalar else lambda losses: losses
@@ -235,6 +274,8 @@ class DPTrainer(SavingTrainer):
             max_physical_batch_size=self._most_records(),
             lengths=lengths,
             max_physical_tokens=privacy.max_physical_tokens,
+            user_ids=self._user_ids,
+            max_records_per_user=privacy.max_records_per_user,
             check_loop=privacy.check_loop,
             **noise,
         )
@@ -260,10 +301,7 @@ class DPTrainer(SavingTrainer):
         """Return the lengths to sort by, if there are any, and sorting can gain something."""
         if self._lengths is not None or not self.privacy.sort_by_length:
             return self._lengths
-        fields = ["input_ids"]
-        if model_losses.is_encoder_decoder(self.model):
-            fields += ["decoder_input_ids", "labels"]
-        lengths, failure = trainer_lengths.read(loader.dataset, loader.collate_fn, fields)
+        lengths, failure = self._read_lengths(loader)
         fix = "give DPTrainer lengths=, each record's number of tokens"
         if self.privacy.max_physical_tokens:
             if lengths is None:
@@ -277,6 +315,12 @@ class DPTrainer(SavingTrainer):
             logging.getLogger("fsdp_dp").warning(message)
         return None if lengths is None or lengths.min() == lengths.max() else lengths
 
+    def _read_lengths(self, loader: DataLoader[Any]) -> trainer_lengths.Reading:
+        fields = ["input_ids"]
+        if model_losses.is_encoder_decoder(self.model):
+            fields += ["decoder_input_ids", "labels"]
+        return trainer_lengths.read(loader.dataset, loader.collate_fn, fields)
+
     def _move_model_to_device(self, *_: Any) -> None:
         pass  # wrapping does, a shard at a time
 
@@ -288,10 +332,6 @@ class DPTrainer(SavingTrainer):
             random.restore()
             return self.compute_loss(model, self._prepare_inputs(batch))
 
-        setting = setting_of(model)
-        half = bool(setting and half_dtype(setting)) or any(
-            parameter.dtype in HALF for parameter in model.parameters()
-        )
         with self._evaluating():
             inputs = self._prepare_inputs(collate([copy.copy(loader.dataset[0])]))
             if self._has_the_usual_loss():
@@ -305,7 +345,7 @@ class DPTrainer(SavingTrainer):
             if self.privacy.check_loop:
                 self._padding = PaddingCheck(loader.dataset, collate)
                 source = self.compute_loss_func or self.compute_loss
-                self._padding.refuse_if_seen(model, losses, half, source)
+                self._padding.refuse_if_seen(model, losses, common.computes_in_half(model), source)
             return losses(inputs).dim() == 0
 
     def _has_the_usual_loss(self) -> bool:
@@ -326,9 +366,6 @@ class DPTrainer(SavingTrainer):
                 sharded.reshard()
             for module, training in zip(self.model.modules(), modes, strict=True):
                 module.training = training
-
-    def _labels(self, inputs: Any) -> dict[str, Tensor]:
-        return {name: inputs[name] for name in self.label_names or ["labels"] if name in inputs}
 
     def floating_point_ops(self, draw: Any) -> int:
         return 0  # the count would show the draws' sizes

@@ -44,7 +44,9 @@ class WholeModelMethods:
                     call = functools.partial(self._call, stand_in, module, own)
                     vars(module)[name] = functools.update_wrapper(call, own)
 
-    def _call(self, stand_in: Any, module: nn.Module, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, stand_in: Any, module: nn.Module, own: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if self._running or torch_compat.in_fsdp_forward(self._model):
             return own(*args, **kwargs)
         self._running = True

@@ -16,7 +16,7 @@ def adopt(model: nn.Module) -> None:
 
 
 def scales(model: nn.Module) -> list[tuple[str, Tensor]]:
-    """Return the tensors by which adopted weights are decoded. They are no parameters or buffers."""
+    """Return the tensors that decode adopted weights. They are no parameters or buffers."""
     return [(name, scale) for name, layer in _layers(model) for scale in layer.scales()]
 
 

@@ -1,8 +1,8 @@
 """bitsandbytes' linear layers, with a forward that can be clipped and sharded.
 
 Their own forwards write to the bias and the weight, and need a class of parameter that sharding
-replaces. The 8-bit one also picks outlier features over the whole batch, so that one example changes
-the outputs of all. These keep the weights as they are, and treat each row alone.
+replaces. The 8-bit one also picks outlier features over the whole batch, so that one example
+changes the outputs of all. These keep the weights as they are, and treat each row alone.
 
 Models that are pickled whole name these classes.
 """

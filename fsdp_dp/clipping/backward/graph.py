@@ -193,7 +193,8 @@ def branch_of(call: Call, gradients: tuple[Tensor | None, ...]) -> Branch:
                 "the model reduces itself, such as a Hugging Face model's `loss` or a "
                 "load-balancing `aux_loss`, cannot be split by example; pass the logits to the "
                 "criterion, or to fsdp_dp.language_model_loss or classification_loss. If the "
-                "model ends in squeeze(), name the dimension"
+                "model ends in squeeze(), name the dimension. To return a parameter, give each "
+                "example a row of it, as in p.expand(len(x), *p.shape)"
             )
     return Branch([s for _, s, _ in used], [g for _, _, g in used], call.chain, call.documents)
 

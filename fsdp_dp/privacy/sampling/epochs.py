@@ -110,6 +110,14 @@ def read_loader(
     )
 
 
+def refuse_stream(dataset: Any) -> None:
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(
+            "an IterableDataset cannot be sampled by index, and may repeat examples; "
+            "use a data set with __len__ and __getitem__, and load it without streaming=True"
+        )
+
+
 def selection(dataset: Any) -> str:
     """Return a hash of the indices by which `Subset`s choose and order the data set's examples."""
     if isinstance(dataset, ConcatDataset):
@@ -146,11 +154,7 @@ def _sampled(
 def _checked_sampler(loader: DataLoader[Any]) -> object:
     if not isinstance(loader, DataLoader):
         raise TypeError(f"data_loader must be a torch DataLoader, got {type(loader).__name__}")
-    if isinstance(loader.dataset, IterableDataset):
-        raise ValueError(
-            "an IterableDataset cannot be sampled by index, and may repeat examples; "
-            "use a data set with __len__ and __getitem__"
-        )
+    refuse_stream(loader.dataset)
     if type(loader.batch_sampler) is not BatchSampler:
         raise ValueError(
             "data_loader has a custom batch_sampler or no batch_size, so its batches cannot be "
