@@ -2,7 +2,7 @@
 # Usage: launch/gpu.sh [FOLDER]
 # Runs the tests on CUDA, and then the benchmarks on all GPUs. FOLDER gets their tables and a chart.
 set -euo pipefail
-source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/setup.sh" --for-tests
 gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
 if ((gpus == 0)); then
   echo "torch sees no GPU; set FSDP_DP_PYTHON to an interpreter with a CUDA build of it" >&2

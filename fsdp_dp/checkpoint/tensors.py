@@ -67,7 +67,7 @@ class ModelState:
         """Return tensors to read into, or raise if the saved model is another."""
         for what in ("shapes", "stored_as"):
             ours, theirs = self.outline[what], saved[what]
-            for name in sorted((ours.keys() | theirs.keys()) - self._quantized):
+            for name in sorted((ours.keys() | theirs.keys()) - (self._quantized & theirs.keys())):
                 if (here := ours.get(name, "missing")) != (there := theirs.get(name, "missing")):
                     raise CheckpointError(
                         f"the checkpoint is of another model: {name} is {there} in it, and {here} "

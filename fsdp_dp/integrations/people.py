@@ -15,7 +15,8 @@ from fsdp_dp.privacy.sampling.users import Users
 def ids_in(data: Any, column: str) -> list[int | str]:
     """Return each record's value in `column`, or raise if one names nobody."""
     refuse_stream(data)
-    ids = [v.item() if isinstance(v, Tensor | np.generic) else v for v in _values(data, column)]
+    given = _values(data, column)
+    ids: list[Any] = [v.item() if isinstance(v, Tensor | np.generic) else v for v in given]
     for place, person in enumerate(ids):
         if not isinstance(person, int | str):
             raise ValueError(

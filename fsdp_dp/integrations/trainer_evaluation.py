@@ -58,7 +58,8 @@ class EvaluatingTrainer(Trainer):
         if losses is None and (labels or not generates):
             with self._noting_losses() as seen:
                 found = super().prediction_step(model, inputs, loss_only, *args, **kwargs)
-            losses, logits, targets = seen[0] if len(seen) == 1 else found[0], *found[1:]
+            mean, logits, targets = found
+            losses = seen[0] if len(seen) == 1 else mean
         if generates:
             inputs = self._prepare_inputs(inputs)
             logits, targets = self._generate(inputs), inputs.get("labels")
@@ -87,12 +88,12 @@ class EvaluatingTrainer(Trainer):
             seen.append(result[0] if isinstance(result, tuple) else result)
             return result
 
-        vars(self)["compute_loss"] = compute_loss
+        self.__dict__["compute_loss"] = compute_loss
         try:
             yield seen
         finally:
-            del vars(self)["compute_loss"]
-            vars(self).update({"compute_loss": own} if patched else {})
+            del self.__dict__["compute_loss"]
+            self.__dict__.update({"compute_loss": own} if patched else {})
 
     def _counted(self, losses: Tensor, labels: Mapping[str, Tensor]) -> Tensor:
         losses = losses.detach().flatten()

@@ -126,7 +126,7 @@ class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
             precision = args.mixed_precision
         self._precision = precision
         common.distribute(model, args.device, shard, precision, self.optimizer)
-        vars(model)["_is_accelerate_prepared"] = True  # or evaluation would add an autocast
+        model.__dict__["_is_accelerate_prepared"] = True  # or evaluation would add an autocast
         self._chunks = TrainerChunks(model, privacy.chunked_loss, self.is_world_process_zero())
         self._set_up_logs()
         self._set_up_evaluation()

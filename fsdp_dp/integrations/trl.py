@@ -88,7 +88,7 @@ class DPSFTTrainer(_TRLTrainer, SFTTrainer):
         asked = {name: getattr(args, name, False) for name in ("packing", "padding_free")}
         args.packing = args.padding_free = args.eval_packing = False  # or TRL packs before the draw
         super()._construct(model, args, *others, **options)
-        vars(self.args).update(asked)
+        self.args.__dict__.update(asked)
         if "seq_lengths" in self.train_dataset.column_names:
             raise ValueError(
                 "the data set has seq_lengths, so it is packed, and ε would not be a record's; "

@@ -125,7 +125,8 @@ def _epsilon(arguments: argparse.Namespace, _: Sequence[str]) -> int:
     for flag in _CALCULATOR:
         if getattr(arguments, flag.replace("-", "_")) is not None:
             raise JobError(f"a privacy.json states its own steps; drop the file, or --{flag}")
-    return 0 if recompute(arguments.record, arguments.delta, arguments.accountant) else 1
+    asked = arguments.delta, arguments.accountant, arguments.second_opinion
+    return 0 if recompute(arguments.record, *asked) else 1
 
 
 _CALCULATOR = {
@@ -192,6 +193,7 @@ def _parser() -> argparse.ArgumentParser:
         epsilon.add_argument(f"--{flag}", type=float, metavar="X", help=meaning)
     epsilon.add_argument("--delta", type=float, metavar="X", help="default: the record's")
     epsilon.add_argument("--accountant", choices=("prv", "rdp", "gdp"), help="default: prv")
+    epsilon.add_argument("--second-opinion", action="store_true", help="add Opacus' answer")
     audit = command("audit", _audit, "bound epsilon from below, by training on canaries")
     for flag, meaning in _AUDIT.items():
         audit.add_argument(f"--{flag}", metavar="X", help=meaning)

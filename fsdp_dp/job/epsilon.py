@@ -10,10 +10,10 @@ from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.text import read_small
 from fsdp_dp.privacy.accounting import accountants, record
-from fsdp_dp.privacy.accounting.history import Gaussian
+from fsdp_dp.privacy.accounting.history import Gaussian, History
 
 
-def recompute(path: Path, delta: float | None, accountant: str | None) -> bool:
+def recompute(path: Path, delta: float | None, accountant: str | None, twice: bool) -> bool:
     """Print the ε of the steps in a record, and return whether the record claims no less."""
     path = path / "privacy.json" if path.is_dir() else path
     try:
@@ -32,6 +32,8 @@ def recompute(path: Path, delta: float | None, accountant: str | None) -> bool:
     asked = own[0] if delta is None else _checked_delta(delta), accountant or own[1]
     found = accountants.epsilon(history, *asked)
     _show(found, *asked, approximate=stated.get("epsilon_is_approximate") is True)
+    if twice:
+        _ask_opacus(history, *asked)
     if stated.get("randomness") == "seed":
         print("The run was seeded: its epsilon holds only while the seed stays secret.")
     if asked == own and claimed < found.value * (1 - 1e-3):
@@ -64,6 +66,14 @@ def calculate(given: argparse.Namespace) -> None:
         raise JobError(str(error)) from None
     print(f"noise multiplier = {sigma:g}, sample rate = {rate:g}, steps = {steps}")
     _show(accountants.epsilon(history, delta, accountant), delta, accountant)
+    if given.second_opinion:
+        _ask_opacus(history, delta, accountant)
+
+
+def _ask_opacus(history: History, delta: float, accountant: str) -> None:
+    from fsdp_dp.job.second_opinion import second_opinion  # which takes seconds
+
+    print(second_opinion(history, delta, accountant))
 
 
 def _rate(given: argparse.Namespace) -> float:

@@ -15,6 +15,7 @@ from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError, first_line
 from fsdp_dp.job.footprint import Footprint
 from fsdp_dp.job.loss import may_be_chunked
+from fsdp_dp.job.model import quantization
 from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.schema import Config
 from fsdp_dp.job.tasks import load_task
@@ -45,6 +46,10 @@ class Memory:
         model = Model(config, weights=False)
         module, blocks = model.module, list(find_blocks(model.module))
         self.total, self.trained = _count(module), _count(module, trained=True)
+        self._weights: float = self.total * self._stored
+        if bits := config.model.quantization:
+            spared = self._stored - quantization.BYTES[bits]
+            self._weights -= spared * quantization.count_weights(module)
         self._block = max(map(_count, blocks), default=0)
         self._trained_block = max((_count(block, trained=True) for block in blocks), default=0)
         self._root = self.total - sum(map(_count, blocks))
@@ -63,7 +68,7 @@ class Memory:
             records = min(records, max(train.max_physical_tokens // config.data.max_length, 1))
         moments = 2 if train.optimizer == "adamw" else int(train.momentum > 0)
         lasting = {
-            "weights": self.total * self._stored / self._shards,
+            "weights": self._weights / self._shards,
             "optimizer": self.trained * self._stored * moments / self._shards,
         }
         phases = self._phases(records, split=records < self.largest_share)

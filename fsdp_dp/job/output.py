@@ -33,6 +33,8 @@ _FREE = (
     "train.eval_every",
     "precision.log_loss_scale",
 )
+# Keys that an earlier job.json lacks, with the values that its run had.
+_ADDED = {"model.quantization": None}
 
 
 class OutputDir:
@@ -120,7 +122,7 @@ class OutputDir:
         now: Any = self._job["settings"]
         changes = [
             f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
-            for key, value in settings.items()
+            for key, value in (_ADDED | settings).items()
             if now.get(key) != value
         ]
         return changes + ["the training data changed"] * (data != self._job["data"])

@@ -67,6 +67,7 @@ class _Section(BaseModel):
 class ModelConfig(_Section):
     name: Text  # BYTE_TRANSFORMER, TANH_CNN, module:function, or Hugging Face's name or folder
     tokenizer: Text | None = None  # the default is a pretrained model's own, or else bytes
+    quantization: Literal["4bit", "8bit"] | None = None  # of the frozen weights under adapters
     width: Count = 64  # these three shape the byte transformer
     layers: Count = 2
     heads: Count = 4
@@ -289,6 +290,8 @@ class Config(_Section):
         task = {BYTE_TRANSFORMER: "causal_lm", TANH_CNN: "image_classification"}.get(name)
         if task and (self.task != task or self.lora.rank or self.model.tokenizer):
             raise ValueError(f"model.name {name} is for task {task}, with no lora or tokenizer")
+        if self.model.quantization and not (self.model.pretrained and self.lora.rank):
+            raise ValueError("model.quantization needs a Hugging Face model, and lora.rank")
         if self.task.endswith("classification") != bool(data.label_names):
             raise ValueError(
                 "set data.labels or data.classes for classification, and for no other task. They "

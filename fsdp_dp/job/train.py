@@ -207,7 +207,7 @@ class Job:
             say("There is no picture, as matplotlib is not installed.")
         else:
             draw(output.metrics, record, output.path / "training.png")
-        output.finish(record, model_card(self.config, record, self.model.settings))
+        output.finish(record, model_card(self.config, record, self.model))
         sign = "is approximately" if record["epsilon_is_approximate"] else "="
         epsilon, delta, unit = record["epsilon"], record["delta"], record["unit"]
         say(f"epsilon {sign} {rounded_up(epsilon):g} at delta = {delta:g}, per {unit}")
@@ -225,7 +225,8 @@ class Job:
 
     def _save(self) -> None:
         if self.saved < self.done:
-            self.engine.save_checkpoint(self.output.checkpoint, **self._saved_objects())
+            parts, omit = self._saved_objects(), bool(self.config.lora.rank)
+            self.engine.save_checkpoint(self.output.checkpoint, **parts, omit_frozen=omit)
             self.saved = self.done
             if dist.get_rank() == 0:
                 self.output.note_saved()

@@ -23,6 +23,9 @@ TIMEOUT = int(os.environ.get("FSDP_DP_TEST_TIMEOUT", "180"))  # seconds
 
 def configure_process():
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # No library that a test uses reports to its makers.
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
 

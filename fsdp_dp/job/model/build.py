@@ -1,6 +1,7 @@
 """Builds the model that a config names: a built-in one, the user's own, or Hugging Face's."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any, cast
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_dp import torch_compat
 from fsdp_dp.job import plugins
 from fsdp_dp.job.errors import JobError, first_line
+from fsdp_dp.job.model import quantization
 from fsdp_dp.job.model.builtin import ByteTransformer, tanh_cnn
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, TANH_CNN, Config
 from fsdp_dp.parallel.blocks import find_blocks
@@ -32,6 +34,7 @@ class Model:
         self._config, name = config, config.model.name
         self.description: dict[str, Any] = {"name": name}  # of a model that is not Hugging Face's
         self.new_layers: list[str] = []  # that a pretrained model's files do not hold
+        self.quantized_by: dict[str, Any] = {}  # the arguments of its `BitsAndBytesConfig`
         self.module: nn.Module
         if name == BYTE_TRANSFORMER:
             shape = config.model.model_dump(include={"width", "layers", "heads"})
@@ -105,15 +108,24 @@ class Model:
 
     def _load(self, weights: bool) -> nn.Module:
         config, options = self._config, {}
+        more: dict[str, Any] = {}
         if labels := config.data.label_names:
             ids = {label: index for index, label in enumerate(labels)}
             options = {"id2label": dict(enumerate(labels)), "label2id": ids}
         with loading("model.name", config.model.name) as transformers:
             kind = getattr(transformers, KINDS[config.task][0])
             settings = transformers.AutoConfig.from_pretrained(config.model.name, **options)
-            if not weights:
+            if not weights or config.model.quantization:
                 with torch.device("meta"):
-                    return kind.from_config(settings, dtype=torch.float32)
+                    shapes = kind.from_config(copy.deepcopy(settings), dtype=torch.float32)
+                if not weights:
+                    return shapes
+                quantization.require_library()
+                self.quantized_by = quantization.options(config, shapes)
+                more["quantization_config"] = transformers.BitsAndBytesConfig(**self.quantized_by)
+                more["device_map"] = (
+                    torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+                )
             # In their files' own dtype, the weights are only mapped into memory, and not yet read.
             module, found = kind.from_pretrained(
                 config.model.name,
@@ -121,6 +133,7 @@ class Model:
                 dtype="auto",
                 ignore_mismatched_sizes=bool(labels),
                 output_loading_info=True,
+                **more,
             )
         new = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
         self.new_layers = sorted({name.rpartition(".")[0] for name in new})

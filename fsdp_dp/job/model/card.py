@@ -5,14 +5,13 @@ import math
 import os
 from typing import Any
 
-from fsdp_dp.job.model.build import KINDS
+from fsdp_dp.job.model.build import KINDS, Model
 from fsdp_dp.job.schema import Config
 from fsdp_dp.privacy.accounting.record import as_markdown
 
 
-def model_card(config: Config, record: dict[str, Any], settings: Any) -> str:
-    """`settings` are transformers' for the model, if it has any."""
-    hugging_face = settings is not None
+def model_card(config: Config, record: dict[str, Any], model: Model) -> str:
+    hugging_face = model.settings is not None
     name, private = config.model.name, math.isfinite(record["epsilon"])
     on_hub = config.model.pretrained and not os.path.exists(name)
     front = [f"base_model: {json.dumps(name)}"] * on_hub + [
@@ -24,10 +23,10 @@ def model_card(config: Config, record: dict[str, Any], settings: Any) -> str:
         f"# {name if on_hub else 'A model'}, trained for {config.task}",
         as_markdown(record),
     ]
-    return "\n\n".join(parts + ["## Loading", _loading(config, settings)] * hugging_face) + "\n"
+    return "\n\n".join(parts + ["## Loading", _loading(config, model)] * hugging_face) + "\n"
 
 
-def _loading(config: Config, settings: Any) -> str:
+def _loading(config: Config, model: Model) -> str:
     kind = KINDS[config.task][0]
     lines = [f"from transformers import {kind}", "", f"model = {kind}.from_pretrained(folder)"]
     if config.lora.rank:
@@ -35,7 +34,10 @@ def _loading(config: Config, settings: Any) -> str:
         options = f", id2label={dict(enumerate(labels))}, ignore_mismatched_sizes=True"
         options = options if labels else ""
         if config.task == "text_classification":
-            options += f", pad_token_id={settings.pad_token_id}"
+            options += f", pad_token_id={model.settings.pad_token_id}"
+        if model.quantized_by:  # the adapters were trained on top of its rounding errors
+            options += f", quantization_config=BitsAndBytesConfig(**{model.quantized_by})"
+            lines[0] += ", BitsAndBytesConfig"
         lines = [
             "from peft import PeftConfig, PeftModel",
             *lines[:2],

@@ -37,6 +37,9 @@ def distribute(module: nn.Module, config: Config, device: torch.device) -> None:
         if parallel.strategy == "ddp":
             store_in(torch.float32, module, ())
             DPDDP(module.to(device), precision=precision)
+        elif config.model.quantization:  # each rank has quantized the whole, and keeps a slice
+            store_in(torch.float32, module, ())
+            shard()
         elif config.model.pretrained:
             _load_slices(module, shard, device, torch.device("cpu") if offload else device)
         else:
