@@ -6,6 +6,7 @@ import runpy
 
 import pytest
 
+from docs import api
 from fsdp_dp.job.config import config_keys
 from tests.support.commands import RANKS, ROOT, TORCHRUN, run
 
@@ -45,3 +46,7 @@ def test_links_lead_to_files(page):
 def test_every_config_key_is_documented():
     page = (ROOT / "docs/command-line.md").read_text()
     assert [key for key in config_keys() if f"`{key}`" not in page] == []
+
+
+def test_the_api_reference_is_up_to_date():
+    assert api.PAGE.read_text("utf-8") == api.reference(), "run python -m docs.api"

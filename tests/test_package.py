@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from fsdp_dp.integrations import common
 from fsdp_dp.job import cli
 from fsdp_dp.job.schema import AuditSettings
 from tests.support.commands import ROOT
@@ -59,14 +60,34 @@ def test_the_help_gives_the_audits_defaults():
 
 
 @pytest.mark.parametrize(
-    ("name", "extra"), [("accelerate", "hf"), ("transformers", "hf"), ("lightning", "lightning")]
+    ("name", "extra"),
+    [("accelerate", "hf"), ("transformers", "hf"), ("lightning", "lightning"), ("trl", "trl")],
 )
 def test_a_missing_extra_names_the_command(name, extra, monkeypatch):
-    for module in ("accelerate", "lightning.pytorch"):
+    for module in ("accelerate", "lightning.pytorch", "trl"):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, f"fsdp_dp.integrations.{name}", raising=False)
     with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
         importlib.import_module(f"fsdp_dp.integrations.{name}")
+
+
+def test_a_failed_import_inside_an_extra_shows_its_cause():
+    def lazy_import():
+        raise ModuleNotFoundError("Could not import Trainer") from OSError("libfoo is missing")
+
+    with pytest.raises(ImportError, match="libfoo is missing"), common.needs_extra("hf"):
+        lazy_import()
+
+
+def test_every_method_whose_override_could_go_unused_is_checked():
+    from transformers import Trainer
+
+    from fsdp_dp.integrations.transformers import _OVERRIDDEN, DPTrainer
+
+    ours = DPTrainer.__mro__[: DPTrainer.__mro__.index(Trainer)]
+    names = {name for own in ours for name, value in vars(own).items() if callable(value)}
+    private = {name for name in names if re.match("_[a-z]", name) and hasattr(Trainer, name)}
+    assert private <= set(_OVERRIDDEN)
 
 
 def test_a_trainer_without_one_of_the_overridden_methods_is_refused(monkeypatch):

@@ -63,7 +63,10 @@ class Collation:
         )
         try:
             with paused():
-                self.findings = self._isolated(study)
+                known, found = self.findings, self._isolated(study)
+            # Where widths are rounded up, these records may all have one, though others do not.
+            forgets = not found.padded and not found.ragged and found.layouts == known.layouts
+            self.findings = found._replace(padded=known.padded) if forgets else found
         except Exception as error:
             why = (
                 "The engine could not check that the loader's collate_fn keeps the records apart, "

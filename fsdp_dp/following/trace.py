@@ -69,6 +69,7 @@ class Node:
             "differentiable",
             "in_function",
             "autocast",
+            "any_width",
             "__weakref__",
         ),
     )
@@ -93,6 +94,7 @@ class Node:
         self.differentiable = False  # whether autograd was on
         self.in_function = False  # whether it ran in an autograd function's forward
         self.autocast: torch.dtype | None = None
+        self.any_width = False  # whether a row-wise node's results are known not to see padding
 
     @property
     def name(self) -> str:

@@ -43,7 +43,8 @@ class Reference:
         found = -preferences.answer_losses(tokens.losses, tokens.counted, self._tail_weight)[:rows]
         if following.holds_records(batch):  # so that the loop's checks move it with its pair
             with torch.no_grad():
-                following.mark_result(following.row_wise(dict(batch)), found)
+                following.mark_result(node := following.row_wise(dict(batch)), found)
+            node.any_width = True  # as `require_pairs_apart` or the model's own checks show
         return found
 
     def require_pairs_apart(self, alone: Any, among_others: Any, tolerance: float) -> None:

@@ -192,10 +192,17 @@ class DPDPOTrainer(_TRLTrainer, DPOTrainer):
     def _batch_of(self, pairs: list[Any]) -> Any:
         return self._prepare_inputs(self.data_collator(copy.deepcopy(pairs)))
 
-    def _precompute_ref_logps(self, dataset: Any, *others: Any) -> Any:
+    def _precompute_ref_logps(self, dataset: Any, _: str, batch_size: int) -> Any:
         if self._reference is None:  # the models are not yet on their devices
             return dataset
-        return super()._precompute_ref_logps(dataset, *others)
+        loader = DataLoader(dataset, batch_size, collate_fn=self.data_collator)
+        parts = [
+            self.accelerator.gather_for_metrics(self.compute_ref_log_probs(None, batch))
+            for batch in self.accelerator.prepare(loader)
+        ]
+        for side, values in zip(("chosen", "rejected"), zip(*parts, strict=True), strict=True):
+            dataset = dataset.add_column(f"ref_{side}_logps", torch.cat(values).tolist())
+        return dataset
 
     def _precompute(self) -> None:
         args, held_out = self.args, self.eval_dataset

@@ -21,29 +21,32 @@ def accelerator_for(**options):
     return Accelerator(cpu=device().type == "cpu", step_scheduler_with_optimizer=False, **options)
 
 
-def train(strategy, precision, steps=f.STEPS, save=None, load=None):
+def train(strategy, precision, steps=f.STEPS, save=None, load=None, **people):
     from fsdp_dp.integrations.accelerate import prepare_private
 
     with f.as_under_torchrun():
         accelerator = accelerator_for(
             mixed_precision=precision or "no", gradient_accumulation_steps=f.PARTS
         )
+        data = f.with_people() if people else f.records()
         model, engine = f.build().train(), PrivacyEngine(seed=f.SEED)
         model, optimizer, loader = prepare_private(
             accelerator,
             engine,
             module=model,
             optimizer=f.optimizer_for(model),
-            data_loader=DataLoader(f.records(), batch_size=f.PER_DEVICE, shuffle=True),
+            data_loader=DataLoader(data, batch_size=f.PER_DEVICE, shuffle=True),
             shard=strategy == "fsdp",
             noise_multiplier=f.SIGMA,
             max_grad_norm=f.BOUND,
+            **people,
         )
-        assert len(loader) == 3 * f.PARTS
+        assert len(loader) == (2 if people else 3) * f.PARTS
         scheduler = accelerator.prepare(f.schedule(optimizer))
         if load:
             accelerator.load_state(load)
-        for batch in itertools.chain(accelerator.skip_first_batches(loader, 4), loader):
+        for batch in itertools.chain(accelerator.skip_first_batches(loader, 4), loader, loader):
+            assert batch.keys() == {"input_ids", "labels"}
             with accelerator.accumulate(model):
                 accelerator.backward(f.loss_of(model, batch))
                 with pytest.warns(UserWarning, match="clipping has no effect"):

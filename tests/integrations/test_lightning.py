@@ -58,7 +58,8 @@ def train(folder, strategy, precision, resume=None, steps=f.STEPS, noise=None, *
             enable_model_summary=False,
             **options,
         )
-        loaders = (DataLoader(data, f.PER_DEVICE) for data in (f.records(), f.records()[:4]))
+        records = f.with_people() if "user_column" in private else f.records()
+        loaders = (DataLoader(data, f.PER_DEVICE) for data in (records, records[:4]))
         trainer.fit(module, *loaders, ckpt_path=resume)
         assert getattr(trainer.precision_plugin, "scaler", None) is None
         assert (trainer.optimizers[0].loss_scale > 1) == (precision == "fp16")

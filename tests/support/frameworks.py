@@ -32,6 +32,11 @@ def records():
     return [{"input_ids": row, "labels": labels} for row, labels in pairs]
 
 
+def with_people():
+    """Return the records with the ids of 12 people, who have one to three each."""
+    return [record | {"patient": f"p{n * n % 23}"} for n, record in enumerate(records())]
+
+
 def loss_of(model, batch):
     return language_model_loss(model(input_ids=batch["input_ids"]).logits, batch["labels"]).mean()
 
@@ -48,7 +53,7 @@ def outcome(model, engine):
     return weights(model), engine.get_epsilon(1e-5), len(engine.accountant)
 
 
-def plain_loop(strategy, precision, build=build):
+def plain_loop(strategy, precision, build=build, **options):
     model, engine = wrap(build(), strategy, precision=precision), PrivacyEngine(seed=SEED)
     model, optimizer, loader = engine.make_private(
         module=model.train(),
@@ -56,9 +61,10 @@ def plain_loop(strategy, precision, build=build):
         data_loader=DataLoader(records(), batch_size=2 * PER_DEVICE * PARTS),
         noise_multiplier=SIGMA,
         max_grad_norm=BOUND,
+        **options,
     )
     scheduler = schedule(optimizer)
-    for _, batch in zip(range(STEPS), (b for _ in range(2) for b in loader), strict=False):
+    for _, batch in zip(range(STEPS), (b for _ in range(STEPS) for b in loader), strict=False):
         loss_of(model, {key: value.to(device()) for key, value in batch.items()}).backward()
         optimizer.step()
         scheduler.step()

@@ -102,7 +102,9 @@ class Resizing(Replay):
         return self._variants.sources[node][self.bare].clone()
 
     def row_wise(self, node: Node, arguments: Any) -> list[Any]:
-        raise LookupError("its results are known only at the real width")
+        if not node.any_width:
+            raise LookupError("its results are known only at the real width")
+        return super().row_wise(node, arguments)
 
     def operation(self, node: Node, args: Any, kwargs: Any) -> Any:
         args = [map_leaves(self._slice, value) for value in args]

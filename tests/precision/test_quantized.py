@@ -1,0 +1,124 @@
+"""QLoRA with bitsandbytes, against one example at a time through weights that are decoded."""
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import TensorDataset
+
+from fsdp_dp import CheckpointError, PrivacyEngine, language_model_loss
+from tests.integrations.test_transformers import train
+from tests.support import chats
+from tests.support import frameworks as f
+from tests.support.pool import RankFailed, device
+from tests.support.training import privatise, weights, wrap
+
+slow = pytest.mark.slow
+BITS = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "fp4": {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.bfloat16},
+    "int8": {"load_in_8bit": True},
+}
+IDS = torch.randint(2, 41, (6, 5), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return chats.save_model(tmp_path_factory.mktemp("base"), attention_bias=True, mlp_bias=True)
+
+
+class Build:
+    def __init__(self, base, bits, bias="none"):
+        self.base, self.bits, self.bias = base, bits, bias
+
+    def quantized(self):
+        options = {"quantization_config": transformers.BitsAndBytesConfig(**BITS[self.bits])}
+        return transformers.LlamaForCausalLM.from_pretrained(
+            self.base, device_map=device(), **options
+        )
+
+    def decoded(self):
+        from bitsandbytes import functional
+
+        model = transformers.LlamaForCausalLM.from_pretrained(self.base).to(device())
+        for name, own in self.quantized().named_parameters():
+            if getattr(own, "quant_state", None) is not None:
+                own = functional.dequantize_4bit(own.data, own.quant_state)
+            elif own.dtype == torch.int8:
+                own = functional.int8_vectorwise_dequant(own.data, own.SCB)
+            model.get_parameter(name).data.copy_(own)
+        return model
+
+    def __call__(self, model=None):
+        model = model or self.quantized()
+        torch.manual_seed(0)
+        options = {"target_modules": "all-linear", "init_lora_weights": False, "bias": self.bias}
+        return get_peft_model(model, LoraConfig(r=2, task_type="CAUSAL_LM", **options))
+
+
+def loss_of(model, ids):
+    return language_model_loss(model(input_ids=ids.to(device())).logits, ids.to(device())).mean()
+
+
+def step(build, strategy):
+    reference = build(build.decoded())
+    trained = {name: p for name, p in reference.named_parameters() if p.requires_grad}
+    expected = {name: parameter.detach().clone() for name, parameter in trained.items()}
+    for ids in IDS:
+        gradients = torch.autograd.grad(loss_of(reference, ids[None]), list(trained.values()))
+        norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
+        for name, gradient in zip(trained, gradients, strict=True):
+            expected[name] -= gradient / norm.clamp(min=1) / len(IDS)
+    model = wrap(build().train(), strategy)
+    _, optimizer, loader = privatise(model, TensorDataset(IDS), batch_size=6, criterion=None)
+    loss_of(model, *next(iter(loader))).backward()
+    optimizer.step()
+    actual = {name: value for name, value in weights(model).items() if name in trained}
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0, check_device=False)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", pytest.param("ddp", marks=slow)])
+@pytest.mark.parametrize("bias", ["all", pytest.param("none", marks=slow)])
+@pytest.mark.parametrize("bits", ["nf4", "int8", pytest.param("fp4", marks=slow)])
+def test_a_step_is_exact(pool, base, bits, bias, strategy):
+    pool.run(2, step, Build(base, bits, bias), strategy)
+
+
+@slow
+@pytest.mark.parametrize(("bits", "precision"), [("nf4", "bf16"), ("int8", None)])
+def test_the_trainer_resumes_on_the_same_base_and_no_other(pool, tmp_path, base, bits, precision):
+    options = {"build": Build(base, bits), "save_strategy": "steps", "save_steps": 2}
+    options |= {"gradient_checkpointing": True, "eval_strategy": "steps", "eval_steps": 2}
+    expected = pool.run(2, f.plain_loop, "fsdp", precision, options["build"])[0]
+    f.assert_same(
+        pool.run(2, train, tmp_path, "fsdp", precision, **options)[0][0], expected, precision
+    )
+    options["resume"] = str(tmp_path / "checkpoint-2")
+    f.assert_same(
+        pool.run(2, train, tmp_path, "ddp", precision, **options)[0][0], expected, precision
+    )
+    other = chats.save_model(
+        tmp_path / "other", attention_bias=True, mlp_bias=True, initializer_range=0.1
+    )
+    with pytest.raises(RankFailed, match="another base model"):
+        pool.run(2, train, tmp_path, "fsdp", precision, **options | {"build": Build(other, bits)})
+
+
+def save_and_load(base, folder):
+    def private(model):
+        engine = PrivacyEngine(seed=0)
+        _, optimizer, _ = privatise(model, TensorDataset(IDS), engine=engine, criterion=None)
+        return engine, {"module": model, "optimizer": optimizer}
+
+    build = Build(base, "int8")
+    for name, model in ("quantized", build()), ("whole", build(build.decoded())):
+        engine, parts = private(model)
+        engine.save_checkpoint(folder / name, **parts)
+    engine, parts = private(build())
+    engine.load_checkpoint(folder / "quantized", **parts)
+    with pytest.raises(CheckpointError, match="another model"):
+        engine.load_checkpoint(folder / "whole", **parts)
+
+
+def test_a_whole_checkpoint_loads_only_into_a_model_that_is_quantized_alike(pool, base, tmp_path):
+    pool.run(1, save_and_load, base, tmp_path)
