@@ -7,6 +7,7 @@ changes the outputs of all. These keep the weights as they are, and treat each r
 Models that are pickled whole name these classes.
 """
 
+import functools
 from typing import Any
 
 import bitsandbytes as bnb
@@ -23,7 +24,7 @@ class Linear4bit(bnb.nn.Linear4bit):
         if state.absmax.device != x.device:
             state.to(x.device)
         rows = x.to(self.compute_dtype or x.dtype)
-        product = bnb.matmul_4bit(rows, self.weight.detach(), quant_state=state)
+        product = _Product.apply(rows, self.weight.detach(), state, _from_4_bits)
         return _with_bias(product, self.bias).to(x.dtype)
 
     def scales(self) -> list[Tensor]:
@@ -41,7 +42,9 @@ class Linear8bitLt(bnb.nn.Linear8bitLt):
         state: Any = self.state
         if state.SCB.device != x.device:
             state.SCB = state.SCB.to(x.device)
-        return _with_bias(_Int8Product.apply(x, self.weight.detach(), state.SCB), self.bias)
+        return _with_bias(
+            _Product.apply(x, self.weight.detach(), state.SCB, _from_8_bits), self.bias
+        )
 
     def scales(self) -> list[Any]:
         return [self.state.SCB]
@@ -99,19 +102,23 @@ def _with_bias(product: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else (product + bias).to(product.dtype)
 
 
-class _Int8Product(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     """Decodes the weight for the forward, and again for the backward, so that none is kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, largest: Tensor) -> Tensor:
-        ctx.weight, ctx.largest = weight, largest
-        return F.linear(x, _decoded(weight, largest, x.dtype))
+    def forward(ctx: Any, x: Tensor, weight: Tensor, scales: Any, decode: Any) -> Tensor:
+        ctx.decoded = functools.partial(decode, weight, scales)
+        return F.linear(x, ctx.decoded(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return gradient @ _decoded(ctx.weight, ctx.largest, gradient.dtype), None, None
+        return gradient @ ctx.decoded(gradient.dtype), None, None, None
 
 
-def _decoded(weight: Tensor, largest: Tensor, dtype: torch.dtype) -> Tensor:
+def _from_4_bits(weight: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
+    return bnb.functional.dequantize_4bit(weight, state).to(dtype)
+
+
+def _from_8_bits(weight: Tensor, largest: Tensor, dtype: torch.dtype) -> Tensor:
     """Each row's `largest` magnitude is stored as 127."""
     return weight.to(dtype).mul_(largest[:, None] / 127)
