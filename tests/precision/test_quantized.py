@@ -61,7 +61,9 @@ def loss_of(model, ids):
 
 
 def step(build, strategy):
-    reference = build(build.decoded())
+    model, reference = build().train(), build(build.decoded())
+    # Old releases of peft round new adapters to the dtype in which the weights are stored.
+    reference.load_state_dict({n: p for n, p in model.named_parameters() if p.requires_grad}, False)
     trained = {name: p for name, p in reference.named_parameters() if p.requires_grad}
     expected = {name: parameter.detach().clone() for name, parameter in trained.items()}
     for ids in IDS:
@@ -69,7 +71,7 @@ def step(build, strategy):
         norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
         for name, gradient in zip(trained, gradients, strict=True):
             expected[name] -= gradient / norm.clamp(min=1) / len(IDS)
-    model = wrap(build().train(), strategy)
+    model = wrap(model, strategy)
     _, optimizer, loader = privatise(model, TensorDataset(IDS), batch_size=6, criterion=None)
     loss_of(model, *next(iter(loader))).backward()
     optimizer.step()
