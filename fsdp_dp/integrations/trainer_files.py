@@ -21,7 +21,7 @@ from fsdp_dp.integrations import common
 from fsdp_dp.integrations.trainer_arguments import PrivacyArguments
 from fsdp_dp.parallel.fsdp import fsdp_modules
 from fsdp_dp.parallel.whole_model import state_to_save
-from fsdp_dp.privacy.accounting import record
+from fsdp_dp.privacy.accounting.statement import as_markdown
 
 _BEGIN, _END = "<!-- privacy -->", "<!-- /privacy -->"  # around the guarantee in a model card
 
@@ -133,7 +133,7 @@ class SavingTrainer(Trainer):
 
 
 def _statement(found: dict[str, Any]) -> str:
-    return f"{_BEGIN}\n{record.as_markdown(found)}\n{_END}"
+    return f"{_BEGIN}\n{as_markdown(found)}\n{_END}"
 
 
 def _state_in(checkpoint: str) -> Path:

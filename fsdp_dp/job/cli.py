@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_dp.check import in_bytes
-from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, JobError, Stopped, sentence
+from fsdp_dp.job.errors import REPORTED_BY_LAUNCHER, JobError, Stopped, printable, sentence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,11 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)  # argparse takes no override after an option
     if rest and (not hasattr(arguments, "overrides") or any(r.startswith("-") for r in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(printable(f"unrecognized arguments: {' '.join(rest)}"))
     if rest:
         arguments.overrides = [*arguments.overrides, *rest]
     try:
-        return arguments.run(arguments, argv) or 0
+        return arguments.carry_out(arguments, argv) or 0
     except Stopped as stop:
         return stop.status
     except KeyboardInterrupt:
@@ -73,8 +73,8 @@ def _train(arguments: argparse.Namespace, _: Sequence[str]) -> None:
     from fsdp_dp.job.output import OutputDir, choose_folder
 
     folder, records = choose_folder(config, name), Records(config)  # sooner than the ranks can
-    records.require_a_batch(config)
-    OutputDir(folder, config, records.digest).check()
+    records.require_a_batch()
+    OutputDir(folder, records.config, records.digest).check()
     del records
     cluster = Cluster(*(getattr(arguments, name) for name in Cluster._fields))
     ranks = rank_count(config.nproc)
@@ -102,10 +102,11 @@ def _plan(arguments: argparse.Namespace, _: Sequence[str]) -> None:
 
 
 def _audit(arguments: argparse.Namespace, argv: Sequence[str]) -> None:
-    from fsdp_dp.job.config import audit_settings
+    from fsdp_dp.job.config import from_flags
+    from fsdp_dp.job.schema import AuditSettings
 
     _refuse_windows("audit")
-    settings = audit_settings(vars(arguments))
+    settings = from_flags(AuditSettings, vars(arguments))
     if "LOCAL_RANK" in os.environ:
         from fsdp_dp.job.audit import report_audit
         from fsdp_dp.job.rank import run_on_rank
@@ -113,6 +114,20 @@ def _audit(arguments: argparse.Namespace, argv: Sequence[str]) -> None:
         run_on_rank(lambda device: report_audit(settings, device))
     from fsdp_dp.job.launcher import Cluster, launch
 
+    launch(settings.nproc, argv, Cluster())
+
+
+def _generate(arguments: argparse.Namespace, argv: Sequence[str]) -> None:
+    from fsdp_dp.job.config import from_flags
+    from fsdp_dp.job.launcher import Cluster, launch
+    from fsdp_dp.job.rank import run_on_rank
+    from fsdp_dp.job.schema import GenerateSettings
+    from fsdp_dp.job.synthesis.generate import Generation
+
+    _refuse_windows("generate")
+    generation = Generation(settings := from_flags(GenerateSettings, vars(arguments)))
+    if "LOCAL_RANK" in os.environ:
+        run_on_rank(generation.run)
     launch(settings.nproc, argv, Cluster())
 
 
@@ -139,6 +154,18 @@ _CALCULATOR = {
     "epochs": "in place of --steps",
 }
 
+_GENERATE = {
+    "output": "a .jsonl or .csv file (default: RUN/synthetic.jsonl)",
+    "count": "records (default: 1000, or one for each prompt)",
+    "labels": "such as a,b or a=3,b=1 (default: all, equally often)",
+    "prompts": "a file of public prompts, or beginnings of texts",
+    "temperature": "0 takes the likeliest token (default: 1)",
+    "top-p": "the share of the probability to draw from (default: 1)",
+    "batch-size": "records on a rank at once (default: 64)",
+    "nproc": "ranks (default: one per GPU, else 2)",
+    "seed": "makes the records repeatable; it may be published",
+}
+
 _AUDIT = {
     "nproc": "ranks (default: one per GPU, else 2)",
     "strategy": "fsdp (default), ddp or hsdp",
@@ -159,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: object, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        added.set_defaults(run=run)
+        added.set_defaults(carry_out=run)
         return added
 
     train = command("train", _train, "train a model privately, or resume its training")
@@ -187,6 +214,10 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--address", help="this node's, if others cannot reach it by its name")
     train.add_argument("--job", default="fsdp-dp", metavar="NAME", help="sets it apart at HOST")
     train.add_argument("--restarts", type=int, default=0, metavar="N", help="after a failure")
+    generate = command("generate", _generate, "write synthetic records from a run's model")
+    generate.add_argument("run", metavar="RUN", help="the output_dir of a finished run")
+    for flag, meaning in _GENERATE.items():
+        generate.add_argument(f"--{flag}", metavar="X", help=meaning)
     epsilon = command("epsilon", _epsilon, "recompute a run's epsilon, or calculate one")
     epsilon.add_argument("record", nargs="?", type=Path, help="a privacy.json, or its folder")
     for flag, meaning in _CALCULATOR.items():

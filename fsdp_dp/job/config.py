@@ -4,13 +4,13 @@ import difflib
 import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.schema import LIST_KEYS, AuditSettings, Config
+from fsdp_dp.job.schema import LIST_KEYS, Config
 from fsdp_dp.job.text import read_small
 
 # An override of either key of a pair replaces the file's choice.
@@ -18,10 +18,12 @@ _RIVALS = (
     ("privacy.target_epsilon", "privacy.noise_multiplier"),
     ("train.steps", "train.epochs"),
     ("data.labels", "data.classes"),
+    ("data.prompt_column", "data.prompt_template"),
 )
 _SHORT_KEYS = {"precision": "precision.dtype"}
 _MOST_CHARACTERS, _MOST_LEVELS = 100_000, 8
 
+Settings = TypeVar("Settings", bound=BaseModel)
 Value = str | list[str] | None
 
 
@@ -49,10 +51,11 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         raise JobError("; ".join(_explain(problem) for problem in error.errors())) from None
 
 
-def audit_settings(flags: dict[str, Any]) -> AuditSettings:
-    given = {key: flags[key] for key in AuditSettings.model_fields if flags[key] is not None}
+def from_flags(kind: type[Settings], flags: dict[str, Any]) -> Settings:
+    """Return the settings of a command that takes no config."""
+    given = {key: flags[key] for key in kind.model_fields if flags[key] is not None}
     try:
-        return AuditSettings.model_validate(given)
+        return kind.model_validate(given)
     except ValidationError as error:
         problem: Any = error.errors()[0]
         flag = [f"--{key}".replace("_", "-") for key in problem["loc"]]
@@ -62,6 +65,14 @@ def audit_settings(flags: dict[str, Any]) -> AuditSettings:
 def flattened(config: Config) -> dict[str, Any]:
     """Return every value by its dotted key."""
     return {key: operator.attrgetter(key)(config) for key in config_keys()}
+
+
+def default_of(key: str) -> Any:
+    section: Any = Config
+    *path, name = key.split(".")
+    for part in path:
+        section = section.model_fields[part].annotation
+    return section.model_fields[name].default
 
 
 def resolved(config: Config) -> str:
@@ -102,7 +113,10 @@ def _parse(path: Path) -> dict[str, Value]:
 
     def read(mapping: yaml.MappingNode, prefix: str) -> None:
         for name, node in mapping.value:
-            key, location = f"{prefix}{name.value}", f"{path}, line {name.start_mark.line + 1}: "
+            location = f"{path}, line {name.start_mark.line + 1}: "
+            if not isinstance(name, yaml.ScalarNode):  # whose aliases could spell out to gigabytes
+                raise JobError(f"{location}a key must be a name, and not a list or a mapping")
+            key = f"{prefix}{name.value}"
             if isinstance(node, yaml.ScalarNode):
                 key = _SHORT_KEYS.get(key, key)
             is_section = any(known.startswith(f"{key}.") for known in config_keys())

@@ -1,14 +1,13 @@
 """`fsdp-dp epsilon`: recomputes a record's ε, or converts between ε and the noise multiplier."""
 
 import argparse
-import json
 import math
 from pathlib import Path
 
 from fsdp_dp import check
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.errors import JobError
-from fsdp_dp.job.text import read_small
+from fsdp_dp.job.record_files import read_record
 from fsdp_dp.privacy.accounting import accountants, record
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 
@@ -16,19 +15,9 @@ from fsdp_dp.privacy.accounting.history import Gaussian, History
 def recompute(path: Path, delta: float | None, accountant: str | None, twice: bool) -> bool:
     """Print the ε of the steps in a record, and return whether the record claims no less."""
     path = path / "privacy.json" if path.is_dir() else path
-    try:
-        stated = json.loads(read_small(path, 2**28))
-        if not isinstance(stated, dict):
-            raise ValueError("it must hold one JSON object")
-        history = record.history_of(stated)
-        own = (
-            check.probability("delta", stated.get("delta")),
-            check.choice("accountant", stated.get("accountant"), accountants.ACCOUNTANTS),
-        )
-        claimed = stated.get("epsilon")
-        claimed = claimed if claimed == math.inf else check.non_negative("epsilon", claimed)
-    except (ValueError, RecursionError, OverflowError) as error:
-        raise JobError(f"{path} is not a privacy record: {error}") from None
+    stated = read_record(path)
+    history, claimed = record.history_of(stated), stated["epsilon"]
+    own = stated["delta"], stated["accountant"]
     asked = own[0] if delta is None else _checked_delta(delta), accountant or own[1]
     found = accountants.epsilon(history, *asked)
     _show(found, *asked, approximate=stated.get("epsilon_is_approximate") is True)

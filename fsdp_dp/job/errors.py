@@ -21,8 +21,14 @@ class Stopped(Exception):
 
 
 _EXPLAINED = (JobError, UnsupportedModelError, CheckpointError)
+_CONTROLS = re.compile("[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _COMMUNICATION = re.compile(r"gloo/transport|NCCL|Dist\w+Error")
 _NCCL_OWN_FAULT = re.compile(r"nccl(UnhandledCuda|System|Internal)Error|ncclInvalid")
+
+
+def printable(text: str) -> str:
+    """Return `text` with the characters escaped that would steer a terminal. Line ends stay."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def first_line(error: Exception) -> str:
@@ -37,6 +43,10 @@ def is_lost_contact(error: Exception) -> bool:
 
 
 def sentence(error: Exception) -> str:
+    return printable(_describe(error))
+
+
+def _describe(error: Exception) -> str:
     if os.environ.get("FSDP_DP_TRACEBACK"):
         return "".join(traceback.format_exception(error))
     if isinstance(error, _EXPLAINED):

@@ -1,7 +1,10 @@
 """Passes over the records without training. Each record is on exactly one rank."""
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -9,7 +12,7 @@ from fsdp_dp.job.data.store import Store
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.loss import JobLoss
 from fsdp_dp.job.rank import StopRequest, gathered
-from fsdp_dp.job.tasks.task import Task
+from fsdp_dp.job.tasks.task import Batch, Task
 
 
 def survey(task: Task, records: Store, side: str) -> Counter[str]:
@@ -31,18 +34,33 @@ def survey(task: Task, records: Store, side: str) -> Counter[str]:
 
 
 def evaluate(
-    loss: JobLoss, task: Task, records: Store, at_once: int, device: torch.device, stop: StopRequest
+    loss: JobLoss, task: Task, records: Any, at_once: int, device: torch.device, stop: StopRequest
 ) -> tuple[float, float] | None:
     """Return the loss and the accuracy per target, if there are any."""
-    rank, world = dist.get_rank(), dist.get_world_size()
     totals = torch.zeros(3, dtype=torch.float64, device=device)
-    for first in range(0, len(records), at_once * world):
+    for mine, batch in _batches(task, records, at_once):
         stop.poll()
-        mine = range(first + rank, min(first + at_once * world, len(records)), world)
-        # A sharded model runs on every rank, needed or not.
-        own = loss.totals(task.collate([records[index] for index in mine or [0]]))
+        own = loss.totals(batch)
         if mine:
             totals += own
     dist.all_reduce(totals)
     total, count, right = totals.tolist()
     return (total / count, right / count) if count else None
+
+
+def losses_by_record(loss: JobLoss, task: Task, records: Any, at_once: int) -> np.ndarray:
+    """Return the sum of the losses in each row of each record, (records, rows), on all ranks."""
+    found: dict[int, list[float]] = {}
+    for mine, batch in _batches(task, records, at_once):
+        rows = loss.by_row(batch).view(-1, len(mine) or 1).T.tolist()
+        found.update(zip(mine, rows, strict=False))
+    everyones = {index: rows for part in gathered(found) for index, rows in part.items()}
+    return np.array([everyones[index] for index in range(len(records))])
+
+
+def _batches(task: Task, records: Any, at_once: int) -> Iterator[tuple[range, Batch]]:
+    """Yield this rank's indices and their batch. A sharded model runs also where there are none."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    for first in range(0, len(records), at_once * world):
+        mine = range(first + rank, min(first + at_once * world, len(records)), world)
+        yield mine, task.collate([records[index] for index in mine or [0]])

@@ -24,6 +24,8 @@ from fsdp_dp.parallel.blocks import find_blocks
 _USABLE = 0.8  # of a device's memory. The rest is for torch, its allocator and the estimate's error
 _INPUTS = {
     "causal_lm": ("input_ids",),
+    "dpo": ("input_ids",),
+    "token_classification": ("input_ids", "attention_mask"),
     "seq2seq": ("input_ids", "attention_mask", "decoder_input_ids"),
     "text_classification": ("input_ids", "attention_mask"),
 }
@@ -64,14 +66,15 @@ class Memory:
     def parts(self, most: int) -> dict[str, float]:
         """Return the bytes at the peak by kind, if a micro-batch has at `most` so many records."""
         config, train, records = self._config, self._config.train, min(most, self.largest_share)
-        if train.max_physical_tokens:
-            records = min(records, max(train.max_physical_tokens // config.data.max_length, 1))
+        rows = 2 if config.task == "dpo" else 1  # of a record
+        if tokens := train.max_physical_tokens:
+            records = min(records, max(tokens // (rows * config.data.max_length), 1))
         moments = 2 if train.optimizer == "adamw" else int(train.momentum > 0)
         lasting = {
             "weights": self._weights / self._shards,
             "optimizer": self.trained * self._stored * moments / self._shards,
         }
-        phases = self._phases(records, split=records < self.largest_share)
+        phases = self._phases(records * rows, split=records < self.largest_share)
         worst = max(phases, key=lambda phase: sum(phase.values()))
         parts = worst if config.parallel.cpu_offload else lasting | worst
         return {name.format(records): size for name, size in parts.items() if size}

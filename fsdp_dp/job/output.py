@@ -1,5 +1,6 @@
 """A run's folder: whether it is new, finished or to be resumed, and by which job."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -7,9 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fsdp_dp.files import lock, write_whole
-from fsdp_dp.job.config import flattened, resolved
+from fsdp_dp.files import lock, sync, write_whole
+from fsdp_dp.job.config import default_of, flattened, load_config, resolved
 from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.record_files import write_record
 from fsdp_dp.job.schema import Config
 
 FORMAT_VERSION = 1  # of job.json
@@ -19,6 +21,7 @@ _FREE = (
     "version",
     "output_dir",
     "nproc",
+    "report_",
     "parallel.",
     "checkpoint.",
     "data.path",
@@ -33,8 +36,6 @@ _FREE = (
     "train.eval_every",
     "precision.log_loss_scale",
 )
-# Keys that an earlier job.json lacks, with the values that its run had.
-_ADDED = {"model.quantization": None}
 
 
 class OutputDir:
@@ -65,7 +66,9 @@ class OutputDir:
         """Raise unless this job may start here, or go on here. Change nothing."""
         if self.privacy.exists():
             raise JobError(
-                f"{self.path} already holds a run; choose another output_dir, or remove it"
+                f"{self.path} already holds a run; choose another output_dir. A second run on the "
+                f"same data adds to its ε: set start_from={self.path} to train it further, or "
+                "give the runs one privacy.account, and ε counts them all"
             )
         outputs = ["model", "config.yaml", "training.png"]
         if self.metrics.exists() and self.metrics.stat().st_size:  # `claim` leaves an empty one
@@ -102,11 +105,13 @@ class OutputDir:
 
     def finish(self, record: dict[str, Any], card: str) -> None:
         """Put the model in place, and then privacy.json, whose presence marks a finished run."""
-        text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
         write_whole(self.draft / "README.md", card)
-        write_whole(self.draft / self.privacy.name, text)
+        write_record(self.draft / self.privacy.name, record)
+        for path in (*self.draft.rglob("*"), self.draft):
+            sync(path)
         self.draft.rename(self.path / "model")
-        write_whole(self.privacy, text)
+        sync(self.path)
+        write_record(self.privacy, record)
 
     def _changes(self) -> list[str]:
         try:
@@ -120,12 +125,24 @@ class OutputDir:
         if version != FORMAT_VERSION:
             raise JobError(f"{self._job_file} has format version {version}; upgrade fsdp_dp")
         now: Any = self._job["settings"]
+        added = {key: default_of(key) for key in now if key not in settings}  # since it was saved
         changes = [
             f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
-            for key, value in (_ADDED | settings).items()
+            for key, value in (settings | added).items()
             if now.get(key) != value
         ]
         return changes + ["the training data changed"] * (data != self._job["data"])
+
+
+def trained_on_same_data(run: Path, config: Config, digest: str | None) -> bool:
+    """Tell whether the run in this folder had the same records, or the same file."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if json.loads((run / "checkpoint" / "job.json").read_bytes())["data"] == digest:
+            return True
+    with contextlib.suppress(JobError):
+        paths = load_config(str(run / "config.yaml")).data.path, config.data.path
+        return len({Path(path).expanduser().resolve() for path in paths}) == 1
+    return False
 
 
 def choose_folder(config: Config, name: str) -> Path:

@@ -10,14 +10,15 @@ from matplotlib.ticker import MaxNLocator
 from fsdp_dp.figures import rounded_up
 
 
-def draw(metrics: Path, record: dict[str, Any], path: Path) -> None:
-    series: dict[str, dict[int, float]] = {"train_loss": {}, "eval_loss": {}, "epsilon": {0: 0.0}}
+def draw(metrics: Path, record: dict[str, Any], steps: int, path: Path) -> None:
+    series: dict[str, dict[int, float]] = {"train_loss": {}, "eval_loss": {}, "epsilon": {}}
+    series["epsilon"] |= {} if "runs" in record else {0: 0.0}
     with metrics.open() as lines:
         for entry in map(json.loads, lines):
             for name, values in series.items():
                 if entry.get(name) is not None:
                     values[entry["step"]] = entry[name]
-    series["epsilon"][record["steps"]] = record["epsilon"]
+    series["epsilon"][steps] = record["epsilon"]
     figure = Figure(figsize=(8, 6), layout="constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     curves: list[tuple[Any, str, dict[str, Any]]] = [

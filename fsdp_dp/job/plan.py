@@ -1,25 +1,29 @@
 """`fsdp-dp plan`: a job's noise, steps, ε and memory, without its weights and without training."""
 
+from collections import Counter
+
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.launcher import rank_count
 from fsdp_dp.job.memory import Memory, capacity_here, image_shape, in_words
 from fsdp_dp.job.schema import Config
+from fsdp_dp.job.spending import Spending
 from fsdp_dp.privacy.accounting import accountants
 from fsdp_dp.privacy.accounting.history import Gaussian
 
 
 def print_plan(config: Config, units: int | None, nodes: int, capacity: float | None) -> None:
     image: tuple[int, ...] = ()
+    digest = None
     if units is None:
         records = Records(config)
-        records.require_a_batch(config)
-        print(*records.summary(config), sep="\n")
-        units, image = records.units, image_shape(config, records)
+        records.require_a_batch()
+        print(*records.summary(), sep="\n")
+        units, image, digest = records.units, image_shape(config, records), records.digest
     elif units < config.train.batch_size:
         raise JobError(f"--records must be at least train.batch_size, {config.train.batch_size}")
-    _print_privacy(config, units)
+    _print_privacy(config, units, digest)
     per_node = rank_count(config.nproc)
     memory = Memory(config, units, per_node * nodes, per_node, image)
     print(f"parameters: {memory.total:,}, of which {memory.trained:,} are trained")
@@ -38,19 +42,23 @@ def print_plan(config: Config, units: int | None, nodes: int, capacity: float | 
         print(f"That leaves out the activations, as the model needs real values: {memory.obstacle}")
 
 
-def _print_privacy(config: Config, units: int) -> None:
+def _print_privacy(config: Config, units: int, digest: str | None) -> None:
     privacy, steps = config.privacy, config.train.total_steps(units)
-    rate, sigma = config.train.batch_size / units, privacy.noise_multiplier
+    units += privacy.canaries or 0
+    plan, before = Spending(config, units, digest).preview(steps)
+    rate, sigma = config.train.batch_size / units, plan.noise_multiplier or privacy.noise_multiplier
     asked = privacy.delta, privacy.accountant
     if sigma is None:
         assert privacy.target_epsilon is not None
         target = privacy.target_epsilon
         sigma = accountants.calibrate(target, *asked, lambda sigma: {Gaussian(sigma, rate): steps})
-    found = accountants.epsilon({Gaussian(sigma, rate): steps}, *asked)
+    found = accountants.epsilon(before + Counter({Gaussian(sigma, rate): steps}), *asked)
     print(f"steps: {steps} ({steps * rate:.3g} epochs), at sample rate {rate:.6g}")
     print(f"noise multiplier (sigma): {rounded_up(sigma, 5):g}")
     unit = "user" if config.data.user_column else "record"
     print(f"epsilon: {rounded_up(found.value):g} at delta = {privacy.delta:g}, per {unit}")
+    if plan.others:
+        print(f"That counts {plan.others} steps of other runs.")
     if found.remark:
         print(found.remark)
     if privacy.max_epsilon is not None and found.value > privacy.max_epsilon:

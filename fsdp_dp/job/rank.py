@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import hashlib
 import json
 import os
 import signal
@@ -33,6 +34,13 @@ def gathered(value: Any) -> list[Any]:
 def sum_on_hosts(*values: float) -> list[float]:
     """Return each value's sum over all ranks, without waiting for the device."""
     return Ranks(torch.device("cpu"), Axis(dist.group.WORLD)).sum_on_hosts(*values)
+
+
+def seed_torch(seed: int, stream: int) -> None:
+    """Seed by a hash, as a new layer's weights would give the seed away."""
+    torch.manual_seed(
+        int.from_bytes(hashlib.sha256(f"torch {seed} {stream}".encode()).digest()[:7])
+    )
 
 
 def run_on_rank(work: Callable[[torch.device], None]) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What a run shows as it goes: progress, metrics.jsonl and TensorBoard's log."""
+"""What a run shows as it goes: progress, metrics.jsonl, TensorBoard's log and the trackers."""
 
 import json
 import sys
@@ -10,7 +10,9 @@ from tqdm import tqdm
 
 from fsdp_dp.clipping.checks.schedule import STEPS_CHECKED
 from fsdp_dp.figures import rounded_up
+from fsdp_dp.job.errors import printable
 from fsdp_dp.job.output import OutputDir
+from fsdp_dp.job.trackers import Trackers
 
 FORMAT_VERSION = 1  # of each line of metrics.jsonl
 
@@ -21,21 +23,23 @@ _EPSILON_SHARE = 0.05  # of the run's time, at most
 class Report:
     """Logs on rank 0. Without a folder, as on the other ranks, it does nothing."""
 
-    def __init__(self, output: OutputDir | None, steps: int, epsilon: Callable[[], float]) -> None:
-        self._output, self._steps, self._epsilon = output, steps, epsilon
+    def __init__(self, output: OutputDir | None, epsilon: Callable[[], float]) -> None:
+        self._output, self._steps, self._epsilon = output, 0, epsilon
         self._bar: Any = None
         self._board: Any = None
+        self.trackers: Trackers | None = None
         self._began = self._shown = time.monotonic()
         self._first = self._timed_from = self._records = 0
         self._spent = self._pause = 0.0
 
     def say(self, message: str) -> None:
         if self._output is not None:
-            tqdm.write(message)
+            tqdm.write(printable(message))
             sys.stdout.flush()
 
-    def begin(self, done: int) -> None:
+    def begin(self, done: int, steps: int) -> None:
         """Drop the metrics of steps that were lost, and a line that a kill cut short."""
+        self._steps = steps
         if self._output is None:
             return
         with self._output.metrics.open("r+b") as file:
@@ -107,8 +111,10 @@ class Report:
         if self._bar is not None:
             self._bar.close()
 
-    def close(self) -> None:
+    def close(self, finished: bool) -> None:
         self.end_bar()
+        if self.trackers is not None:
+            self.trackers.close(finished)
         if self._board is not None:
             self._board.close()
 
@@ -118,6 +124,8 @@ class Report:
         with self._output.metrics.open("a") as file:
             entry = {"version": FORMAT_VERSION, "step": step, **values, "noised": False}
             file.write(json.dumps(entry) + "\n")
+        if self.trackers is not None:
+            self.trackers.log(step, values)
         for name, value in values.items() if self._board else ():
             if value is not None:
                 group = "privacy" if name == "epsilon" else "not_private"

@@ -4,6 +4,7 @@ import codecs
 import math
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -18,6 +19,7 @@ from pydantic import (
 )
 
 from fsdp_dp.check import in_bytes
+from fsdp_dp.job import templates
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.plugins import names_function
 from fsdp_dp.precision.setting import KEYS, Precision
@@ -50,10 +52,18 @@ def _count_or_auto(value: Any, check: Callable[[Any], Any]) -> Any:
         raise ValueError(f"it must be a whole number from 1 up, or auto, got {value!r}") from None
 
 
+def _delimiter(value: Any) -> Any:
+    character = "\t" if value in ("tab", "\\t") else value
+    if not isinstance(character, str) or len(character) != 1 or character in '"\r\n':
+        raise ValueError(f"it must be one character, or tab, got {value!r}")
+    return character
+
+
+Delimiter = Annotated[str, BeforeValidator(_delimiter)]
 CountOrAuto = Annotated[Count | Literal["auto"], WrapValidator(_count_or_auto)]
 Size = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_size)]
 Names = Annotated[list[Text], BeforeValidator(_listed)]
-LIST_KEYS = ("data.labels", "lora.targets", "precision.high_precision_layers")
+LIST_KEYS = ("data.labels", "lora.targets", "precision.high_precision_layers", "report_to")
 
 BYTE_TRANSFORMER = "byte-transformer"
 TANH_CNN = "tanh-cnn"
@@ -105,13 +115,22 @@ class DataConfig(_Section):
     classes: Annotated[int, Field(ge=2, le=10**6)] | None = None  # for the labels 0, 1 and so on
     text_column: Text = "text"
     prompt_column: Text | None = None
+    prompt_template: Text | None = None  # in place of prompt_column
     completion_column: Text | None = None
     messages_column: Text | None = None
     label_column: Text = "label"
     image_column: Text = "image"
+    chosen_column: Text = "chosen"
+    rejected_column: Text = "rejected"
+    tokens_column: Text = "tokens"
+    tags_column: Text = "tags"
     user_column: Text | None = None  # makes the person the unit of privacy
     max_records_per_user: Count | None = None
-    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow"] | None = None
+    format: Literal["text", "csv", "tsv", "json", "jsonl", "parquet", "arrow", "xlsx"] | None = None
+    sheet: Text | None = None  # of a workbook that has several
+    delimiter: Delimiter | None = None  # by default, the one that the header has
+    skip_rows: Annotated[int, Field(ge=0)] | None = None  # at the top; a header comes right after
+    extra_fields: Literal["refuse", "join", "skip"] = "refuse"  # beyond the named columns
     encoding: Text | None = None  # of a file with no byte-order mark; the default is UTF-8
     quotes: bool | None = None  # whether they enclose fields; by default, unless in doubt
     skip_empty: bool = False  # whether a row with an empty value is skipped, and not refused
@@ -128,6 +147,10 @@ class DataConfig(_Section):
             self.labels
         ):
             raise ValueError("labels must be two or more different names")
+        if self.prompt_template and (
+            self.prompt_column or not templates.columns_in(self.prompt_template)
+        ):
+            raise ValueError("prompt_template names columns as {name}, in place of prompt_column")
         if (self.user_column is None) != (self.max_records_per_user is None):
             raise ValueError("to protect people, set both user_column and max_records_per_user")
         try:
@@ -152,6 +175,7 @@ class TrainConfig(_Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: NonNegative = 0.0
+    dpo_beta: Positive = 0.1  # how firmly the task dpo holds the model to where it began
     eval_every: Count | None = None  # steps; the first and the last are evaluated in any case
     activation_checkpointing: bool = False
     clipping_memory: Size | None = None  # per rank, for records that spare a second pass
@@ -178,11 +202,16 @@ class PrivacyConfig(_Section):
     clipping: Literal["flat", "per_block", "per_layer", "automatic", "adaptive"] = "flat"
     accountant: Literal["prv", "rdp", "gdp"] = "prv"
     max_epsilon: Positive | None = None  # a hard budget: training ends before it is passed
+    account: Text | None = None  # a file in which several runs add up their ε
+    runs: Count | None = None  # that share target_epsilon in that account
+    canaries: Annotated[int, Field(ge=2, le=100_000)] | None = None  # secrets, to test memorisation
 
     @model_validator(mode="after")
     def _check_noise(self) -> Self:
         if (self.target_epsilon is None) == (self.noise_multiplier is None):
             raise ValueError("set exactly one of target_epsilon and noise_multiplier")
+        if self.runs and not (self.account and self.target_epsilon):
+            raise ValueError("runs needs account and target_epsilon")
         return self
 
 
@@ -259,9 +288,17 @@ class Config(_Section):
     output_dir: Text | None = None  # the default is a new folder under runs/
     nproc: Count | None = None  # the default is one rank per GPU, or two on the CPU
     seed: Seed | None = None  # without it the key is the system's
-    task: Literal["causal_lm", "seq2seq", "text_classification", "image_classification"] = (
-        "causal_lm"
-    )
+    start_from: Text | None = None  # a finished run, whose model and ε this one goes on with
+    report_to: Annotated[list[Literal["mlflow", "wandb"]], BeforeValidator(_listed)] | None = None
+    report_unnoised: bool = False  # whether those get the losses too
+    task: Literal[
+        "causal_lm",
+        "seq2seq",
+        "dpo",
+        "text_classification",
+        "token_classification",
+        "image_classification",
+    ] = "causal_lm"
     model: ModelConfig
     lora: LoraConfig = LoraConfig()
     data: DataConfig
@@ -272,30 +309,60 @@ class Config(_Section):
     precision: PrecisionConfig = PrecisionConfig()
 
     @property
+    def earlier_model(self) -> Path | None:
+        """The folder of the model to start from. `start_from` names that, or its run."""
+        if self.start_from is None:
+            return None
+        folder = Path(self.start_from).expanduser()
+        return folder / "model" if (folder / "model").is_dir() else folder
+
+    @property
+    def classifies(self) -> bool:
+        return self.task.endswith("classification")
+
+    @property
     def columns(self) -> dict[str, str]:
-        """The names of the columns that the job reads, by field."""
-        data, fields = self.data, ["text"]
-        if self.task.endswith("classification"):
+        """The names of the columns that the job reads, by field. A template's are in braces."""
+        data, fields = self.data, ["text", *["label"] * bool(self.data.label_names)]
+        asks = data.prompt_column or data.prompt_template
+        if self.task == "token_classification":
+            fields = ["tokens", "tags"]
+        elif self.classifies:
             fields = [self.task.partition("_")[0], "label"]
-        elif self.task == "seq2seq" or data.prompt_column or data.completion_column:
+        elif self.task == "dpo":  # with no key for it, a prompt is read if there is one
+            fields = [*["prompt"] * bool(asks), "chosen", "rejected"]
+        elif self.task == "seq2seq" or asks or data.completion_column:
             fields = ["prompt", "completion"]
         elif data.messages_column:
             fields = ["messages"]
         fields += ["user"] * bool(data.user_column)
-        return {key: getattr(data, f"{key}_column") or key for key in fields}
+        columns = {key: getattr(data, f"{key}_column") or key for key in fields}
+        if data.prompt_template and columns.pop("prompt", None):
+            parts = templates.columns_in(data.prompt_template)
+            return {f"{{{name}}}": name for name in parts} | columns
+        return columns
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         data, name = self.data, self.model.name
-        task = {BYTE_TRANSFORMER: "causal_lm", TANH_CNN: "image_classification"}.get(name)
-        if task and (self.task != task or self.lora.rank or self.model.tokenizer):
-            raise ValueError(f"model.name {name} is for task {task}, with no lora or tokenizer")
+        tasks = {BYTE_TRANSFORMER: ["causal_lm", "dpo"], TANH_CNN: ["image_classification"]}.get(
+            name
+        )
+        if tasks and (self.task not in tasks or self.lora.rank or self.model.tokenizer):
+            raise ValueError(
+                f"model.name {name} is for task {' or '.join(tasks)}, with no lora or tokenizer"
+            )
+        if self.privacy.canaries and self.task != "causal_lm":
+            raise ValueError("privacy.canaries are texts, for the task causal_lm; drop them")
+        if data.prompt_template and not any(field.startswith("{") for field in self.columns):
+            raise ValueError(f"task {self.task} has no prompt; drop data.prompt_template")
         if self.model.quantization and not (self.model.pretrained and self.lora.rank):
             raise ValueError("model.quantization needs a Hugging Face model, and lora.rank")
-        if self.task.endswith("classification") != bool(data.label_names):
+        if bool(data.label_names) == self.columns.keys().isdisjoint(["label", "tags"]):
             raise ValueError(
-                "set data.labels or data.classes for classification, and for no other task. They "
-                "reach the model, so they must be declared, and not read off the private data"
+                "set data.labels or data.classes for classification, or for causal_lm on texts "
+                "with a label, and for nothing else. They reach the model, so they must be "
+                "declared, and not read off the private data"
             )
         for key in data.model_fields_set:
             field = key.removesuffix("_column")
@@ -315,6 +382,19 @@ class Config(_Section):
                 "train.max_physical_batch_size must be at least data.max_records_per_user"
             )
         return self
+
+
+class GenerateSettings(_Section):
+    run: Path
+    output: Path | None = None
+    count: Count | None = None
+    labels: Text | None = None
+    prompts: Path | None = None
+    temperature: NonNegative = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    batch_size: Count = 64
+    nproc: Count | None = None
+    seed: Seed | None = None
 
 
 class AuditSettings(_Section):

@@ -13,6 +13,9 @@ from fsdp_dp.job.errors import JobError
 
 MOST_CHARACTERS = 1_000_000  # in a line, and in a record
 
+_FIX = "save the file as UTF-8 text"
+_FIX_DATA = f"{_FIX}, or name its encoding, as in data.encoding=cp1252"
+
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -39,7 +42,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise JobError(f"cannot read {path}: {cause}") from None
 
 
-def pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
+def pieces(path: Path, encoding: str | None = None, fix: str = _FIX_DATA) -> Iterator[str]:
     """Yield the text line by line, and a long line in parts. Every line ending becomes \\n.
 
     A byte-order mark outranks `encoding`. Errors quote no text.
@@ -56,7 +59,7 @@ def pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
                     cause = (
                         "holds a NUL byte, as binary files and UTF-16 without a byte-order mark do"
                     )
-                raise JobError(f"{path}, line {number}: {cause}; save the file as UTF-8 text")
+                raise JobError(f"{path}, line {number}: {cause}; {fix}")
             number += piece.endswith("\n")
             yield piece.lstrip("\ufeff").removesuffix(
                 "\x1a"
@@ -78,7 +81,7 @@ def too_long(location: str) -> JobError:
 def read_small(path: Path, most: int) -> str:
     """Return the whole text, or raise as soon as it has more than `most` characters."""
     found, size = [], 0
-    for piece in pieces(path):
+    for piece in pieces(path, None, _FIX):
         found.append(piece)
         if (size := size + len(piece)) > most:
             raise JobError(f"{path} has more than {most:,} characters; is it the right file?")

@@ -1,6 +1,6 @@
 """One rank's part of the training job."""
 
-import hashlib
+import json
 import math
 import os
 from collections.abc import Iterator
@@ -14,9 +14,12 @@ from torch.utils.data import DataLoader
 
 from fsdp_dp import BudgetExhaustedError, PrivacyEngine
 from fsdp_dp.figures import rounded_up
+from fsdp_dp.files import write_whole
+from fsdp_dp.job import canaries
 from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError, Stopped
 from fsdp_dp.job.evaluation import evaluate, survey
+from fsdp_dp.job.feed import Feed
 from fsdp_dp.job.lengths import lengths_of
 from fsdp_dp.job.loss import JobLoss
 from fsdp_dp.job.memory import Memory, capacity_here, image_shape
@@ -25,11 +28,13 @@ from fsdp_dp.job.model.card import model_card
 from fsdp_dp.job.model.distribute import distribute
 from fsdp_dp.job.model.export import export
 from fsdp_dp.job.output import OutputDir, choose_folder
-from fsdp_dp.job.rank import StopRequest, gathered, sum_on_hosts
+from fsdp_dp.job.rank import StopRequest, gathered, seed_torch, sum_on_hosts
 from fsdp_dp.job.report import Report
 from fsdp_dp.job.schema import Config, TrainConfig
+from fsdp_dp.job.spending import RunPlan, Spending
 from fsdp_dp.job.tasks import load_task
-from fsdp_dp.job.tasks.task import Batch
+from fsdp_dp.job.tasks.task import UNANSWERED, Batch
+from fsdp_dp.job.trackers import Trackers
 from fsdp_dp.optimizer import mechanism_behind
 from fsdp_dp.random_state import RandomState
 
@@ -37,7 +42,8 @@ from fsdp_dp.random_state import RandomState
 def train(config: Config, name: str, device: torch.device) -> None:
     """Run the job on this rank, from its checkpoint if it has one."""
     records, first = Records(config), dist.get_rank() == 0
-    records.require_a_batch(config)
+    records.require_a_batch()
+    config = records.config
     if len(set(gathered((records.digest, len(records.held_out))))) > 1:
         raise JobError(f"the ranks read different records from {config.data.path}; make it equal")
     output = OutputDir(Path(gathered(choose_folder(config, name))[0]), config, records.digest)
@@ -48,9 +54,10 @@ def train(config: Config, name: str, device: torch.device) -> None:
         output.claim()
     job = Job(config, records, output, device)
     try:
+        job.prepare()
         job.run()
     finally:
-        job.report.close()
+        job.close()
 
 
 class Job:
@@ -60,22 +67,14 @@ class Job:
         self.config, self.records, self.output, self.device = config, records, output, device
         self.at_once = _most_records(config, records)
         seed = gathered(torch.seed() if config.seed is None else config.seed)[0]
-        _seed_torch(seed, 0)  # new layers are the same on all ranks
+        seed_torch(seed, 0)  # new layers are the same on all ranks
         self.model = Model(config)
         if dist.get_rank():  # and dropout is not
-            _seed_torch(seed, dist.get_rank())
+            seed_torch(seed, dist.get_rank())
         self.task = load_task(config, self.model.settings)
         self.steps = config.train.total_steps(records.units)
-        privacy = config.privacy
-        self.engine = PrivacyEngine(
-            accountant=privacy.accountant,
-            secure_mode=config.seed is None,
-            seed=config.seed,
-            max_epsilon=privacy.max_epsilon,
-            delta=privacy.max_epsilon and privacy.delta,
-        )
-        folder = output if dist.get_rank() == 0 else None
-        self.report = Report(folder, self.steps, lambda: self._record()["epsilon"])
+        self.first, self.resumes = dist.get_rank() == 0, gathered(output.resumes)[0]
+        self.report = Report(output if self.first else None, lambda: self._record()["epsilon"])
         self._describe_data()
         if config.train.activation_checkpointing:
             self.model.checkpoint_blocks()
@@ -83,11 +82,26 @@ class Job:
         self.loss = JobLoss(config, self.model, device)
         for remark in self.loss.examine(self.task):
             self.report.say(remark)
+        units = records.units + (config.privacy.canaries or 0)
+        self.spending = Spending(config, units, records.digest) if self.first else None
+        self.plan: RunPlan = gathered(self.spending and self.spending.begin(output, self.steps))[0]
+        self.engine, self.finished = _engine(config, self.plan), False
+        self.done = self.saved = 0  # steps
+
+    def prepare(self) -> None:
+        config = self.config
+        seed = self.plan.id if config.seed is None else f"canaries {config.seed} {self.plan.others}"
+        self.feed = Feed(self.records, self.task, self.loss, self.at_once, seed)
         self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
         if config.train.compile and (mechanism := mechanism_behind(self.optimizer)):
             mechanism.compile_blocks()
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
-        self.done = self.saved = 0  # steps
+
+    def close(self) -> None:
+        """A run that cannot go on gives back the steps that it has not taken."""
+        self.report.close(self.finished)
+        if self.spending and not (self.finished or self.output.resumes):
+            self.spending.end(self.plan, self._own_record())
 
     def run(self) -> None:
         config, report = self.config, self.report
@@ -100,11 +114,16 @@ class Job:
             report.say(f"a rank takes at most {self.at_once} records at once")
         if self.model.new_layers:
             report.say(f"not pretrained, and so new: {', '.join(self.model.new_layers)}")
-        if gathered(self.output.resumes)[0]:
+        if self.plan.others:
+            report.say(f"epsilon also counts {self.plan.others} steps of other runs")
+        if self.resumes:
             found = self.engine.load_checkpoint(self.output.checkpoint, **self._saved_objects())
             self.done = self.saved = found["step"]
             report.say(f"resumed after step {self.done}")
-        report.begin(self.done)
+        report.begin(self.done, self.plan.steps)
+        if self.first and config.report_to:
+            noise = {"privacy.noise_multiplier": self.optimizer.noise_multiplier}
+            report.trackers = Trackers(config, self.output.path, self.plan.id, noise, report.say)
         stop = StopRequest()
         try:
             self._train(stop)
@@ -124,11 +143,18 @@ class Job:
         self._finish()
 
     def _describe_data(self) -> None:
-        for line in self.records.summary(self.config):
+        for line in self.records.summary():
             self.report.say(line)
         for side, store in (("training", self.records.train), ("held-out", self.records.held_out)):
             for remark, count in survey(self.task, store, side).items():
                 self.report.say(f"{side} records {remark}: {count}")
+                is_most = side == "training" and 2 * count > len(store)
+                if remark == UNANSWERED and is_most and not self.resumes:
+                    raise JobError(
+                        f"{count} of the {len(store)} training records are cut before their "
+                        "answer, so the run would spend ε on next to nothing; raise "
+                        f"data.max_length, which is {self.config.data.max_length}"
+                    )
 
     def _train(self, stop: StopRequest) -> None:
         train, every, batches = self.config.train, self.config.checkpoint.every, self.batches()
@@ -136,7 +162,7 @@ class Job:
         if not self.done:
             self._evaluate(stop)
         self.report.start_clock()
-        while self.done < self.steps:
+        while self.done < self.plan.steps:
             if self.done and train.eval_every and self.done % train.eval_every == 0:
                 self._evaluate(stop)
             logged = {"learning_rate": float(self.schedule.get_last_lr()[0])}
@@ -147,14 +173,15 @@ class Job:
             except BudgetExhaustedError:
                 if not self.done:
                     raise JobError("privacy.max_epsilon allows no step; raise it") from None
-                self.report.say(f"privacy.max_epsilon allows no step after step {self.done}")
-                return
+                break
             self.done += 1
             self.report.step(self.done, loss, records, **logged)
             self.schedule.step()
             if every and self.done % every == 0:
                 self._save()
             stop.check()
+        if self.done < self.steps:
+            self.report.say(f"privacy.max_epsilon allows no step after step {self.done}")
 
     def batches(self) -> Iterator[Batch]:
         while True:
@@ -170,7 +197,7 @@ class Job:
         for inputs, targets in batches:
             self.optimizer.zero_grad()
             loss = self.loss.mean((inputs, targets), self.criterion)
-            losses.add(loss, len(targets))
+            losses.add(loss, *self.loss.counts((inputs, targets)))
             loss.backward()
             self.optimizer.step()
             if not self.optimizer.accumulating:
@@ -183,31 +210,40 @@ class Job:
         return losses.mean_and_count()
 
     def _evaluate(self, stop: StopRequest, last: bool = False) -> None:
-        records = self.records.held_out
+        records = self.feed.held_out
         if found := evaluate(self.loss, self.task, records, self.at_once, self.device, stop):
             self.report.held_out(self.done, *found, last)
         if not last:
             stop.check()
 
-    def _record(self) -> dict[str, Any]:
+    def _own_record(self) -> dict[str, Any]:
         return self.engine.privacy_record(self.config.privacy.delta)
 
+    def _record(self) -> dict[str, Any]:
+        assert self.spending is not None
+        return self.spending.total(self.plan, self._own_record())
+
     def _finish(self) -> None:
-        first, output, say = dist.get_rank() == 0, self.output, self.report.say
-        if first:
+        output, say, memorised = self.output, self.report.say, self.feed.memorisation()
+        if self.first:
             output.begin_model()
         export(self.model, output.draft, self.device, adapters=bool(self.config.lora.rank))
-        if not first:
+        if self.spending is None:
             return
+        self.spending.end(self.plan, self._own_record())
         record = self._record()
+        if test := memorised and canaries.in_words(memorised, record["epsilon"]):
+            write_whole(output.draft / "memorisation.json", json.dumps(memorised, indent=2) + "\n")
+            say(test)
         self.task.save(output.draft)
         try:
             from fsdp_dp.job.picture import draw
         except ImportError:
             say("There is no picture, as matplotlib is not installed.")
         else:
-            draw(output.metrics, record, output.path / "training.png")
-        output.finish(record, model_card(self.config, record, self.model))
+            draw(output.metrics, record, self.done, output.path / "training.png")
+        output.finish(record, model_card(self.config, record, self.model, test or None))
+        self.finished = True
         sign = "is approximately" if record["epsilon_is_approximate"] else "="
         epsilon, delta, unit = record["epsilon"], record["delta"], record["unit"]
         say(f"epsilon {sign} {rounded_up(epsilon):g} at delta = {delta:g}, per {unit}")
@@ -233,7 +269,7 @@ class Job:
 
     def _make_private(self, module: nn.Module) -> tuple[Any, ...]:
         train, privacy = self.config.train, self.config.privacy
-        data: Any = self.records.train
+        data = self.feed.train
         lengths = lengths_of(self.task, data) if train.sort_by_length else None
         arguments: dict[str, Any] = {
             "module": module,
@@ -251,11 +287,11 @@ class Job:
             "max_physical_batch_size": self.at_once,
             "lengths": lengths,
             "max_physical_tokens": train.max_physical_tokens,
-            "user_ids": self.records.owners or None,
+            "user_ids": self.feed.owners,
             "max_records_per_user": self.config.data.max_records_per_user,
         }
-        if privacy.noise_multiplier is not None:
-            arguments["noise_multiplier"] = privacy.noise_multiplier
+        if (sigma := self.plan.noise_multiplier or privacy.noise_multiplier) is not None:
+            arguments["noise_multiplier"] = sigma
             return self.engine.make_private(**arguments)[1:]
         arguments |= {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.delta}
         return self.engine.make_private_with_epsilon(steps=self.steps, **arguments)[1:]
@@ -278,18 +314,20 @@ class _Losses:
 
     def __init__(self, device: torch.device) -> None:
         self._copied = torch.get_device_module(device).Event()
-        self._means: list[tuple[Tensor, int]] = []
+        self._means: list[tuple[Tensor, int, int]] = []
 
-    def add(self, mean: Tensor, records: int) -> None:
-        self._means.append((mean.detach().to("cpu", non_blocking=True), records))
+    def add(self, mean: Tensor, records: int, counted: int) -> None:
+        """Of the `records`, only the `counted` ones have a loss. The others add 0 to the mean."""
+        self._means.append((mean.detach().to("cpu", non_blocking=True), records, counted))
         self._copied.record()
 
     def mean_and_count(self) -> tuple[float | None, int]:
         """Return the mean loss and the number of records. All ranks call this together."""
         self._copied.synchronize()
-        total = sum(float(mean) * records for mean, records in self._means if records)
-        total, count = sum_on_hosts(total, sum(records for _, records in self._means))
-        return total / count if count else None, int(count)
+        total = sum(float(mean) * records for mean, records, _ in self._means if records)
+        records, counted = sum(n for _, n, _ in self._means), sum(n for *_, n in self._means)
+        total, all_records, all_counted = sum_on_hosts(total, records, counted)
+        return total / all_counted if all_counted else None, int(all_records)
 
 
 def _most_records(config: Config, records: Records) -> int:
@@ -302,9 +340,15 @@ def _most_records(config: Config, records: Records) -> int:
     return min(gathered(memory.most_records(capacity_here(per_node))))
 
 
-def _seed_torch(seed: int, rank: int) -> None:
-    """Seed by a hash, as a new layer's weights would give the seed away."""
-    torch.manual_seed(int.from_bytes(hashlib.sha256(f"torch {seed} {rank}".encode()).digest()[:7]))
+def _engine(config: Config, plan: RunPlan) -> PrivacyEngine:
+    privacy, seed = config.privacy, config.seed
+    return PrivacyEngine(
+        accountant=privacy.accountant,
+        secure_mode=seed is None,
+        seed=None if seed is None else seed + (plan.others << 64),  # no other run's noise
+        max_epsilon=privacy.max_epsilon,
+        delta=privacy.max_epsilon and privacy.delta,
+    )
 
 
 def _optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:

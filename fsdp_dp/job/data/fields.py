@@ -1,24 +1,22 @@
 """Checks each value of a row, and gives it the one form that the tasks know."""
 
 import io
-import json
-import numbers
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fsdp_dp.job.data.reading import Reading, Row, kind
+from fsdp_dp.job import templates
+from fsdp_dp.job.data import chats
+from fsdp_dp.job.data.reading import ID, Reading, Row, kind
+from fsdp_dp.job.data.values import as_name, as_text, decoded, is_empty
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.plugins import optional
-from fsdp_dp.job.text import MOST_CHARACTERS, too_long
 
 Record = dict[str, Any]  # by field
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Fields:
@@ -31,29 +29,63 @@ class Fields:
 
     def record(self, row: Row) -> Record | None:
         """Return the row as a record, or None if it has an empty value and may be skipped."""
-        record: Record = {}
-        reading = self._reading
-        for key, value in row.values.items():
-            location = f"{row.location}: {reading.columns[key]}"
-            if value is None or (isinstance(value, str) and not value.strip()):
-                if not reading.config.skip_empty:
-                    raise JobError(f"{location} is empty; fill it in, or set data.skip_empty=true")
+        reading, record = self._reading, self._with_prompt(row)
+        checks: dict[str, Callable[[Any, str], Any]] = {
+            **dict.fromkeys(("chosen", "rejected"), self._text_or_chat),
+            "prompt": self._text_or_chat if "chosen" in record else as_text,
+            "messages": self._messages,
+            "tools": chats.read_tools,
+            "label": self._label,
+            "tokens": lambda value, at: _each(as_name, value, at),
+            "tags": lambda value, at: _each(self._label, value, at),
+            "user": self._person,
+            "image": _image,
+        }
+        for key, value in list(record.items()):
+            location = f"{row.location}: {reading.columns.get(key, key)}"
+            if not is_empty(value):
+                record[key] = checks.get(key, as_text)(value, location)
+            elif key not in reading.columns and (key != "prompt" or "chosen" in record):
+                del record[key]
+            elif reading.config.skip_empty:
                 reading.notes["rows with an empty value skipped"] += 1
                 return None
-            checks = {
-                "label": self._label,
-                "user": self._person,
-                "messages": _messages,
-                "image": _image,
-            }
-            record[key] = checks.get(key, _text)(value, location)
+            else:
+                raise JobError(f"{location} is empty; fill it in, or set data.skip_empty=true")
         if "text" in record:
             record["text"] = record["text"].strip()
-        return record
+        if "tags" in record and not 0 < len(record["tags"]) == len(record["tokens"]):
+            raise JobError(f"{row.location}: it needs one tag for each token, and at least one")
+        return _as_pair(record, row.location) if "chosen" in record else record
+
+    def _with_prompt(self, row: Row) -> Record:
+        """Return the row's fields, with one prompt in place of a template's columns."""
+        fields = {k: value for k, value in row.values.items() if not k.startswith(("{", ID))}
+        if (template := self._reading.config.prompt_template) is None:
+            return fields
+        parts = {}
+        for name in templates.columns_in(template):
+            value = row.values.get(f"{{{name}}}")
+            value = str(value) if isinstance(value, int | float) else "" if value is None else value
+            parts[name] = as_text(value, f"{row.location}: {name}")
+        is_blank = all(map(is_empty, parts.values()))
+        return {"prompt": "" if is_blank else templates.filled(template, parts)} | fields
+
+    def _messages(self, value: Any, location: str) -> list[chats.Message]:
+        chats.require_an_answer(
+            messages := chats.read_messages(value, location, self._reading), location
+        )
+        return messages
+
+    def _text_or_chat(self, value: Any, location: str) -> str | list[chats.Message]:
+        if isinstance(value, str) and not re.match(r'\s*\[\s*\{\s*"(role|content|from)"', value):
+            return as_text(value, location)
+        listed = [value] if isinstance(value, Mapping) else value
+        return chats.read_messages(listed, location, self._reading)
 
     def _person(self, value: Any, location: str) -> str:
         """Return one id for all its spellings. Two people as one are safe; one as two is not."""
-        name = _name(value, location)
+        name = as_name(value, location)
         plain = _folded(name)
         if number := re.fullmatch(r"0*(\d+)(\.0*)?", plain):
             plain = number[1]
@@ -61,7 +93,7 @@ class Fields:
         return plain
 
     def _label(self, value: Any, location: str) -> int:
-        name = _folded(_name(value, location))
+        name = _folded(as_name(value, location))
         if name in self._labels:
             return self._labels[name]
         if name not in self._positions:
@@ -75,52 +107,34 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def _text(value: Any, location: str) -> str:
-    if not isinstance(value, str):
-        raise JobError(f"{location} must be text, got {kind(value)}; save it as a string")
-    if len(value) > MOST_CHARACTERS:
-        raise too_long(location)
-    if not value.isascii() and _SURROGATE.search(value):
-        raise JobError(f"{location} holds half of a surrogate pair; repair or remove it")
-    return value.replace("\r\n", "\n")
+def _each(check: Callable[[Any, str], Any], value: Any, location: str) -> list[Any]:
+    """Check the entries of a list. A table's cell holds it as JSON, or with spaces in between."""
+    if isinstance(value, str):
+        is_json = re.fullmatch(r'\s*\[\s*["\d].*\]\s*', value, re.DOTALL)
+        if not is_json and re.fullmatch(r"\s*\['.*\]\s*", value, re.DOTALL):
+            raise JobError(
+                f"{location} is a list as Python prints it; save the table as JSON Lines"
+            )
+        value = decoded(value, location) if is_json else value.split()
+    if not isinstance(value, list | tuple | np.ndarray):
+        raise JobError(f"{location} must be a list, got {kind(value)}")
+    return [check(entry, f"{location}, entry {number}") for number, entry in enumerate(value, 1)]
 
 
-def _name(value: Any, location: str) -> str:
-    """Return a label or a person's id as text, so that 7 and "7" are one."""
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if isinstance(value, numbers.Integral):
-        return str(value).lower()
-    if not isinstance(value, str):
-        raise JobError(f"{location} must be text or a whole number, got a {type(value).__name__}")
-    return _text(value, location).strip()
-
-
-def _messages(value: Any, location: str) -> list[dict[str, str]]:
-    if isinstance(value, str):  # a table's cell
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise JobError(f"{location} is not valid JSON") from None
-    if not isinstance(value, list) or not all(isinstance(entry, Mapping) for entry in value):
-        raise JobError(f"{location} must be a list of objects with role and content")
-    messages = [
-        {key: _text(entry.get(key), f"{location}, {key} {number}") for key in ("role", "content")}
-        for number, entry in enumerate(value, 1)
-    ]
-    if any(entry.get("tool_calls") or entry.get("function_call") for entry in value):
-        raise JobError(
-            f"{location} has a tool call, which the job cannot learn; write it as content"
-        )
-    for message in messages:
-        message["role"] = message["role"].strip().lower()
-    if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
-        raise too_long(location)
-    if not any(message["role"] == "assistant" for message in messages[1:]):
-        raise JobError(
-            f"{location} has no answer: no message after the first has the role assistant"
-        )
-    return messages
+def _as_pair(record: Record, location: str) -> Record:
+    """Return a preference with each side as a whole record: a text, a completion or a chat."""
+    prompt, answers = record.pop("prompt", None), [record["chosen"], record["rejected"]]
+    is_chat = any(isinstance(part, list) for part in (prompt, *answers)) or "system" in record
+    for side, answer in zip(("chosen", "rejected"), answers, strict=True):
+        if not is_chat:
+            record[side] = {"prompt": prompt, "completion": answer} if prompt else {"text": answer}
+            continue
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt or []
+        turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+        repeats_prompt = all(turn in turns[:-1] for turn in asked)
+        record[side] = {"messages": turns if repeats_prompt else [*asked, *turns]}
+        chats.require_an_answer(record[side]["messages"], f"{location}: {side}")
+    return record
 
 
 def _image(value: Any, location: str) -> np.ndarray | bytes:

@@ -24,12 +24,14 @@ def read_idx(path: Path, reading: Reading) -> Rows:
 
 
 def _array(path: Path, dimensions: int) -> np.ndarray:
+    size = 4 + 4 * dimensions
     with open_bytes(path) as file:
-        raw = file.read()
-    header = 4 + 4 * dimensions
-    if len(raw) < header or raw[:4] != bytes([0, 0, 8, dimensions]):
-        raise JobError(f"{path} is not an IDX file of bytes in {dimensions} dimensions")
-    shape = struct.unpack_from(f">{dimensions}I", raw, 4)
-    if len(raw) != header + math.prod(shape):
+        if len(header := file.read(size)) < size or header[:4] != bytes([0, 0, 8, dimensions]):
+            raise JobError(f"{path} is not an IDX file of bytes in {dimensions} dimensions")
+        shape, raw = struct.unpack_from(f">{dimensions}I", header, 4), bytearray()
+        # In pieces, as both the header and a gzipped file may claim more than memory holds.
+        while len(raw) <= math.prod(shape) and (piece := file.read(2**20)):
+            raw += piece
+    if len(raw) != math.prod(shape):
         raise JobError(f"{path} is not as long as its header says; fetch it again")
-    return np.frombuffer(raw, np.uint8, offset=header).reshape(shape)
+    return np.frombuffer(raw, np.uint8).reshape(shape)

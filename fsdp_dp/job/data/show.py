@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fsdp_dp.job.data.records import Records
+from fsdp_dp.job.errors import printable
 from fsdp_dp.job.schema import Config
 
 _WIDTH = 100  # characters of a value
@@ -13,12 +14,14 @@ _WIDTH = 100  # characters of a value
 
 def show(config: Config, count: int) -> None:
     records, labels = Records(config), config.data.label_names
-    print(*records.summary(config), sep="\n")
-    print(f"columns: {', '.join(f'{name} as {key}' for key, name in config.columns.items())}")
+    print(*records.summary(), sep="\n")
+    columns = (f"{name} as {key}" for key, name in records.config.columns.items())
+    print(printable(f"columns: {', '.join(columns)}"))
     print(f"fingerprint of the training records: {records.digest[:16]}")
     for index in range(min(count, len(records.train))):
         record = records.train[index]
-        record |= {"label": labels[record["label"]]} if labels else {}
+        record |= {"label": labels[record["label"]]} if "label" in record else {}
+        record |= {"tags": [labels[tag] for tag in record["tags"]]} if "tags" in record else {}
         print(f"record {index + 1}:", *(f"{key}={_brief(value)}" for key, value in record.items()))
     print("This comes from the data with no noise: it is not private.")
 
@@ -26,5 +29,5 @@ def show(config: Config, count: int) -> None:
 def _brief(value: Any) -> str:
     if isinstance(value, np.ndarray | bytes):
         return f"<{len(value)} bytes>" if isinstance(value, bytes) else f"<array {value.shape}>"
-    text = json.dumps(value, ensure_ascii=False)
+    text = printable(json.dumps(value, ensure_ascii=False))
     return text if len(text) <= _WIDTH else f"{text[:_WIDTH]}…"

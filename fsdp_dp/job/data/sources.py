@@ -1,18 +1,19 @@
 """Finds the reader for what `data.path` names."""
 
-import os
-import re
+import itertools
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from fsdp_dp.job import plugins
+from fsdp_dp.job.data import folders
 from fsdp_dp.job.data.arrow import read_arrow, read_parquet
 from fsdp_dp.job.data.idx import IMAGES, read_idx
 from fsdp_dp.job.data.json_values import read_json
 from fsdp_dp.job.data.reading import Reading, Row, Rows, kind
 from fsdp_dp.job.data.tables import read_table
+from fsdp_dp.job.data.workbooks import read_workbook, refuse_other_workbook
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import PYTHON_REFERENCE
 from fsdp_dp.job.text import lines
@@ -24,11 +25,12 @@ _READERS = {
     **dict.fromkeys(("arrow", "feather"), read_arrow),
 }
 _PICTURES = ("png", "jpg", "jpeg", "bmp", "gif", "tif", "tiff", "webp")
-_NO_DATA = re.compile(
-    r"(^|/)(\.|(state|dataset_infos?|dataset_dict)\.json$|cache-\w+\.arrow$|(readme|license)\.txt$)",
-    re.IGNORECASE,
-)
-_SPLIT = re.compile(r"(?<![a-z])(train|test|valid|val|dev|eval)(ing|ation|uation)?(?![a-z])")
+_WORKBOOKS = {
+    **dict.fromkeys(("xlsx", "xlsm"), read_workbook),
+    **dict.fromkeys(("xls", "xlsb", "ods", "numbers"), refuse_other_workbook),
+}
+# The readers that each key is for.
+_KEYS = {"sheet": [read_workbook], "delimiter": [read_table]}
 
 
 def read(source: str, reading: Reading) -> Rows:
@@ -41,6 +43,10 @@ def read(source: str, reading: Reading) -> Rows:
     return _read_folder(path, reading) if path.is_dir() else _read_file(path, reading)
 
 
+def is_text(path: Path) -> bool:
+    return not path.is_dir() and _suffix(path) not in _READERS | _WORKBOOKS
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix[1:]
 
@@ -50,7 +56,11 @@ def _read_file(path: Path, reading: Reading) -> Rows:
         _require_fields(path, reading, ["image", "label"])
         yield from read_idx(path, reading)
         return
-    for row in _READERS.get(reading.config.format or _suffix(path), _read_text)(path, reading):
+    reader = (_READERS | _WORKBOOKS).get(reading.config.format or _suffix(path), _read_text)
+    for key, readers in (_KEYS | {"skip_rows": [read_table, read_workbook, _read_text]}).items():
+        if getattr(reading.config, key) and reader not in readers and not reading.held_out:
+            raise JobError(f"data.{key} is of no use for {path}; drop it, or set data.format")
+    for row in reader(path, reading):
         if isinstance(image := row.values.get("image"), str) and image.strip():
             row.values["image"] = path.parent / image.strip()
         yield row
@@ -59,7 +69,9 @@ def _read_file(path: Path, reading: Reading) -> Rows:
 def _read_text(path: Path, reading: Reading) -> Rows:
     reading.form = "text, one record a line"
     _require_fields(path, reading, ["text"])
-    for number, line in enumerate(lines(path, reading.config.encoding), 1):
+    reading.notes["first lines skipped"] += (skipped := reading.config.skip_rows or 0)
+    numbered = enumerate(lines(path, reading.config.encoding), 1)
+    for number, line in itertools.islice(numbered, skipped, None):
         if line.strip():
             yield Row(f"{path}, line {number}", {"text": line})
         else:
@@ -76,19 +88,21 @@ def _require_fields(path: Path, reading: Reading, fields: list[str]) -> None:
 
 def _read_folder(folder: Path, reading: Reading) -> Rows:
     """Read a Hugging Face data set, or folders of images that are named for their labels."""
-    walked = os.walk(folder, followlinks=True)
-    found = sorted(Path(parent, name) for parent, _, names in walked for name in names)
-    files = [p for p in found if not _NO_DATA.search(p.relative_to(folder).as_posix())]
+    found = folders.files_in(folder)
+    files = [path for path in found if folders.may_hold_data(path, folder)]
     tables = [path for path in files if _suffix(path) in _READERS]
     if not tables and "image" in reading.columns:
         _require_fields(folder, reading, ["image", "label"])
         reading.form = "folders of images"
-        pictures = _of_split([p for p in files if _suffix(p) in _PICTURES], folder, reading, False)
+        pictures = folders.choose(
+            [p for p in files if _suffix(p) in _PICTURES], folder, reading, False
+        )
         reading.notes["other files skipped"] += len(found) - len(pictures)
         for number, path in enumerate(pictures, 1):  # a file's name may be private
             yield Row(f"{folder}, image {number}", {"image": path, "label": path.parent.name})
         return
-    chosen = _of_split(tables or [p for p in files if _suffix(p) == "txt"], folder, reading, True)
+    texts, books = ([p for p in files if _suffix(p) in kinds] for kinds in (["txt"], _WORKBOOKS))
+    chosen = folders.choose(tables or texts or books, folder, reading, True)
     if len(formats := set(map(_suffix, chosen))) != 1:
         raise JobError(
             f"{folder} holds data files of {len(formats)} formats; name one of the files"
@@ -97,21 +111,6 @@ def _read_folder(folder: Path, reading: Reading) -> Rows:
     for path in chosen:
         yield from _read_file(path, reading)
     reading.form += f", in {len(chosen)} of the folder's files"
-
-
-def _of_split(files: list[Path], folder: Path, reading: Reading, by_name: bool) -> list[Path]:
-    """Return the files of the training split, or of the one other, if their paths name splits."""
-    splits: dict[str | None, list[Path]] = {}
-    for path in files:
-        parts = path.relative_to(folder).parts  # an image's last two are its label and its name
-        named = _SPLIT.search("/".join(parts if by_name else parts[:-2]).lower())
-        splits.setdefault(named[1] if named else None, []).append(path)
-    if len(splits) < 2:
-        return files
-    wanted = [name for name in splits if name and (name != "train") == reading.held_out]
-    if len(wanted) != 1 or None in splits:
-        raise JobError(f"{folder} holds several splits; name the folder or the file of one")
-    return splits[wanted[0]]
 
 
 def _read_function(name: str, reading: Reading) -> Rows:

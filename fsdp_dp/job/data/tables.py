@@ -12,82 +12,141 @@ from fsdp_dp.job.text import MOST_CHARACTERS, lines, too_long
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _NO_DELIMITER = "\0"  # which no line holds
-_TITLE_LINES = 20  # at most, above the header
+TOP = 21  # lines, among which a header is looked for
 
 
 def read_table(path: Path, reading: Reading) -> Rows:
-    text = lines(path, reading.config.encoding)
-    top = list(itertools.islice(text, _TITLE_LINES + 1))
+    text, skipped = lines(path, reading.config.encoding), reading.config.skip_rows or 0
+    top = list(itertools.islice(text, skipped, skipped + TOP))
     above, header, dialect = _find_header(top, path, reading)
-    reading.form = f"a table with {_DELIMITERS.get(dialect['delimiter'], 'one column')}"
-    reading.notes["lines above the header skipped"] += above
-    positions, names = reading.find(header, f"{path}, line {above + 1}"), list(map(plain, header))
-    width = max(i for i, name in enumerate(names) if name) + 1
-    for number, cells in _rows(itertools.chain(top[above + 1 :], text), above + 2, path, dialect):
-        location = f"{path}, line {number}"
-        if not any(map(str.strip, cells)):
-            reading.notes["blank rows skipped"] += 1
-        elif len(cells) < width or any(map(str.strip, cells[width:])):
-            raise JobError(
-                f"{location}: it has {len(cells)} fields, and the header {width}; put quotes "
-                "around a field that holds the delimiter or a line break, and remove what is no "
-                "record"
-            )
-        elif width > 1 and cells[:width] == header[:width]:
-            raise JobError(f"{location}: the header is repeated; remove it")
-        elif reading.config.quotes is None and _may_be_several(
-            cells, dialect["delimiter"], reading
+    delimiter, first = dialect["delimiter"], skipped + above + 1
+    reading.form = f"a table with {_DELIMITERS.get(delimiter, f'the delimiter {delimiter}')}"
+    reading.form = "a table with one column" if delimiter == _NO_DELIMITER else reading.form
+    reading.notes["lines above the header skipped"] += first - 1
+
+    def checked() -> Iterator[tuple[int, list[str]]]:
+        for number, cells in _rows(
+            itertools.chain(top[above + 1 :], text), first + 1, path, dialect
         ):
-            raise JobError(
-                f"{location}: quotes join lines that each look like a row; set data.quotes=true if "
-                "they are one record, or data.quotes=false if the quotes are part of the text"
-            )
-        else:
+            if reading.config.quotes is None and _may_be_several(cells, delimiter, reading):
+                raise JobError(
+                    f"{path}, line {number}: quotes join lines that each look like a row; set "
+                    "data.quotes=true if they are one record, or data.quotes=false if the quotes "
+                    "are part of the text"
+                )
             reading.notes["rows that span several lines"] += any("\n" in cell for cell in cells)
-            yield Row(location, {key: cells[i] for key, i in positions.items()})
+            yield number, cells
+
+    joint = delimiter + " " * dialect["skipinitialspace"]
+    yield from read_rows(header, first, checked(), f"{path}, line", reading, joint)
+
+
+def read_rows(
+    header: list[str],
+    header_at: int,
+    rows: Iterable[tuple[int, list[str]]],
+    place: str,
+    reading: Reading,
+    joint: str,
+) -> Rows:
+    """Yield the fields of numbered `rows`. `joint` lay between the parts of a split cell."""
+    positions, extra = reading.find(header, f"{place} {header_at}"), reading.config.extra_fields
+    width = max(i for i, name in enumerate(header) if plain(name)) + 1
+    unnamed = [i for i, name in enumerate(header[:width]) if not name.strip()]
+    for number, cells in rows:
+        location, filled = f"{place} {number}", [i for i, cell in enumerate(cells) if cell.strip()]
+        if not filled:
+            reading.notes["blank rows skipped"] += 1
+            continue
+        spills = filled[-1] >= width
+        if len(cells) < width or (spills and extra == "refuse"):
+            more = "set data.extra_fields=join to add the rest to the last column, or =skip; or "
+            raise JobError(
+                f"{location}: it has {len(cells)} fields, and the header {width}; {more * spills}"
+                "put quotes around a field that holds the delimiter or a line break, and remove "
+                "what is no record"
+            )
+        if width > 1 and cells[:width] == header[:width]:
+            raise JobError(f"{location}: the header is repeated; remove it")
+        if spills:
+            reading.notes[
+                f"rows with extra fields {'joined' if extra == 'join' else 'skipped'}"
+            ] += 1
+            if extra == "skip":
+                continue
+            cells = [*cells[: width - 1], joint.join(cells[width - 1 : filled[-1] + 1])]
+        reading.leave_out(f"column {i + 1}, which has no name" for i in unnamed if i in filled)
+        yield Row(location, {key: cells[i] for key, i in positions.items()})
+
+
+def header_among(top: list[list[str]], place: str, reading: Reading) -> int:
+    """Return which of the first rows, whose cells are known, names all wanted columns."""
+    top = top if reading.config.skip_rows is None else top[:1]
+    found = [number for number, cells in enumerate(top) if reading.has_columns(cells)]
+    if not found:
+        raise _no_header([cell for cells in top for cell in cells], place, reading)
+    _refuse_doubt({n: top[n] for n in found}, top[found[0] - 1] if found[0] else [], place, reading)
+    return found[0]
 
 
 def _find_header(top: list[str], path: Path, reading: Reading) -> tuple[int, list[str], Any]:
     """Return the first line that names all wanted columns, with its cells and its dialect."""
     quoting = csv.QUOTE_NONE if reading.config.quotes is False else csv.QUOTE_MINIMAL
     seen: list[str] = []
+    dialect: Any
     headers = []
-    for number, line in enumerate(top):
+    stated = reading.config.delimiter
+    for number, line in enumerate(top if reading.config.skip_rows is None else top[:1]):
         found = []
-        for delimiter in _DELIMITERS:
-            spaced = delimiter != "\t" and f"{delimiter} " in line
+        for delimiter in stated or _DELIMITERS:
+            spaced = not delimiter.isspace() and f"{delimiter} " in line
             dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
-            cells = next(csv.reader([line[:10_000]], **dialect), [])  # type: ignore[arg-type]
+            cells = next(csv.reader([line[:10_000]], **dialect), [])
             seen += cells
             if reading.has_columns(cells):
                 found.append((cells, dialect))
         if len(several := [entry for entry in found if len(entry[0]) > 1]) > 1:
-            raise JobError(f"{path}, line {number + 1}: the header mixes delimiters; keep to one")
+            line_number = (reading.config.skip_rows or 0) + number + 1
+            raise JobError(
+                f"{path}, line {line_number}: the header mixes delimiters; set data.delimiter"
+            )
         if found:
             cells, dialect = several[0] if several else found[0]
             headers.append(
                 (number, cells, dialect if several else dialect | {"delimiter": _NO_DELIMITER})
             )
-    if headers:
-        if len(reading.columns) == 1:  # one name alone may as well be a title, or a value
-            _refuse_doubt(headers, top, path)
-        return headers[0]
+    if not headers:
+        raise _no_header(seen, f"{path}, line", reading)
+    number, _, dialect = headers[0]
+    above = next(csv.reader([top[number - 1][:10_000]], **dialect), []) if number else []
+    _refuse_doubt({n: cells for n, cells, _ in headers}, above, f"{path}, line", reading)
+    return headers[0]
+
+
+def _no_header(seen: list[str], place: str, reading: Reading) -> JobError:
     absent = (key for key, name in reading.columns.items() if plain(name) not in map(plain, seen))
-    raise reading.missing(next(absent, next(iter(reading.columns))), seen, f"{path}, line 1")
+    location = f"{place} {(reading.config.skip_rows or 0) + 1}"
+    error = reading.missing(next(absent, next(iter(reading.columns))), seen, location)
+    error.args = (f"{error} (if the header is not found, see data.delimiter and data.skip_rows)",)
+    return error
 
 
-def _refuse_doubt(headers: list[tuple[int, list[str], Any]], top: list[str], path: Path) -> None:
+def _refuse_doubt(
+    headers: dict[int, list[str]], above: list[str], place: str, reading: Reading
+) -> None:
+    """One name alone may as well be a title, or a value. `above` precedes the first header."""
+
     def filled(cells: list[str]) -> int:
         return sum(bool(cell.strip()) for cell in cells)
 
-    number, cells, dialect = headers[0]
-    rivals = [n for n, other, _ in headers if filled(other) > filled(cells) == 1]
-    above = next(csv.reader([top[number - 1][:10_000]], **dialect), []) if number else []
+    number, cells = min(headers.items())
+    rivals = [n for n, other in headers.items() if filled(other) > filled(cells) == 1]
     rivals += [number - 1] * (filled(above) >= filled(cells) > 1)
-    if rivals:
+    if rivals and len(reading.columns) == 1:
         raise JobError(
-            f"{path}, line {number + 1}: this or line {rivals[0] + 1} could be the header; remove "
-            "the lines above the header, or name the column with data.text_column"
+            f"{place} {number + 1}: this or number {rivals[0] + 1} could be the header; set "
+            "data.skip_rows to the number of those above it, or name the column with "
+            "data.text_column"
         )
 
 

@@ -15,6 +15,7 @@ from fsdp_dp.job import plugins
 from fsdp_dp.job.errors import JobError, first_line
 from fsdp_dp.job.model import quantization
 from fsdp_dp.job.model.builtin import ByteTransformer, tanh_cnn
+from fsdp_dp.job.model.earlier import EarlierModel
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, TANH_CNN, Config
 from fsdp_dp.parallel.blocks import find_blocks
 
@@ -22,6 +23,8 @@ from fsdp_dp.parallel.blocks import find_blocks
 KINDS = {
     "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
     "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    "dpo": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "token_classification": ("AutoModelForTokenClassification", "TOKEN_CLS"),
     "text_classification": ("AutoModelForSequenceClassification", "SEQ_CLS"),
     "image_classification": ("AutoModelForImageClassification", None),
 }
@@ -35,6 +38,7 @@ class Model:
         self.description: dict[str, Any] = {"name": name}  # of a model that is not Hugging Face's
         self.new_layers: list[str] = []  # that a pretrained model's files do not hold
         self.quantized_by: dict[str, Any] = {}  # the arguments of its `BitsAndBytesConfig`
+        earlier = config.earlier_model and EarlierModel(config.earlier_model, config)
         self.module: nn.Module
         if name == BYTE_TRANSFORMER:
             shape = config.model.model_dump(include={"width", "layers", "heads"})
@@ -44,7 +48,7 @@ class Model:
             self.description["classes"] = len(config.data.label_names)
             self.module = tanh_cnn(self.description["classes"])
         elif config.model.pretrained:
-            self.module = self._load(weights)
+            self.module = self._load(earlier.base if earlier else name, weights)
         elif not isinstance(own := plugins.call(name, "model.name"), nn.Module):
             raise JobError(f"{name} must return a torch.nn.Module, got {type(own).__name__}")
         else:
@@ -54,8 +58,13 @@ class Model:
         self.settings: Any = self._base.config if hasattr(self._base, "save_pretrained") else None
         if self.settings is not None:
             self._base.config.architectures = [type(self.module).__name__]
+        for layer in self.module.modules() if config.task == "dpo" else ():
+            if isinstance(layer, nn.Dropout):  # which would set the model apart from its reference
+                layer.p = 0
         if config.lora.rank:
             self.module = self._with_adapters()
+        if earlier and weights:
+            earlier.load_into(self.module)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -76,7 +85,7 @@ class Model:
         inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in inputs.items()}
         if self.settings is None:
             return tuple(inputs.values()), {}
-        if self._config.task == "causal_lm":  # padding on the right needs no mask
+        if self._config.task in ("causal_lm", "dpo"):  # padding on the right needs no mask
             mask = torch.ones_like(inputs["input_ids"])
             return (), {**inputs, "attention_mask": mask, "use_cache": False}
         return (), {**inputs, "use_cache": False} if "decoder_input_ids" in inputs else inputs
@@ -106,15 +115,15 @@ class Model:
                     checkpoint, block.forward, use_reentrant=False
                 )
 
-    def _load(self, weights: bool) -> nn.Module:
+    def _load(self, name: str, weights: bool) -> nn.Module:
         config, options = self._config, {}
         more: dict[str, Any] = {}
-        if labels := config.data.label_names:
+        if labels := config.data.label_names * config.classifies:
             ids = {label: index for index, label in enumerate(labels)}
             options = {"id2label": dict(enumerate(labels)), "label2id": ids}
-        with loading("model.name", config.model.name) as transformers:
+        with loading("model.name", name) as transformers:
             kind = getattr(transformers, KINDS[config.task][0])
-            settings = transformers.AutoConfig.from_pretrained(config.model.name, **options)
+            settings = transformers.AutoConfig.from_pretrained(name, **options)
             if not weights or config.model.quantization:
                 with torch.device("meta"):
                     shapes = kind.from_config(copy.deepcopy(settings), dtype=torch.float32)
@@ -128,7 +137,7 @@ class Model:
                 )
             # In their files' own dtype, the weights are only mapped into memory, and not yet read.
             module, found = kind.from_pretrained(
-                config.model.name,
+                name,
                 config=settings,
                 dtype="auto",
                 ignore_mismatched_sizes=bool(labels),
@@ -136,7 +145,7 @@ class Model:
                 **more,
             )
         new = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
-        self.new_layers = sorted({name.rpartition(".")[0] for name in new})
+        self.new_layers = sorted({key.rpartition(".")[0] for key in new})
         return module
 
     def _with_adapters(self) -> nn.Module:

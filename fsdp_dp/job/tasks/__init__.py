@@ -5,12 +5,20 @@ from typing import Any
 
 from fsdp_dp.job.schema import Config
 from fsdp_dp.job.tasks.images import ImageClassification
+from fsdp_dp.job.tasks.pairs import Preferences
 from fsdp_dp.job.tasks.task import Task
-from fsdp_dp.job.tasks.texts import CausalModelling, SequenceToSequence, TextClassification
+from fsdp_dp.job.tasks.texts import (
+    CausalModelling,
+    SequenceToSequence,
+    TextClassification,
+    TokenClassification,
+)
 
 _TASKS: dict[str, Callable[[Config, Any], Task]] = {
     "causal_lm": CausalModelling,
     "seq2seq": SequenceToSequence,
+    "dpo": Preferences,
+    "token_classification": TokenClassification,
     "text_classification": TextClassification,
     "image_classification": ImageClassification,
 }

@@ -10,6 +10,8 @@ from torch import Tensor
 from fsdp_dp.job.data.fields import Record
 
 IGNORED = -100  # a target that does not count
+UNANSWERED = "cut before their answer"  # a remark on records that teach nothing
+REFERENCE = "reference"  # of a pair, and among the inputs: each row's loss before training
 
 # The inputs by transformers' names, in the order in which another model gets them; the targets.
 Batch = tuple[dict[str, Tensor], Tensor]

@@ -12,7 +12,8 @@ from fsdp_dp.clipping.checks import padding
 from fsdp_dp.job.data.fields import Record
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, Config
-from fsdp_dp.job.tasks.task import IGNORED, Batch
+from fsdp_dp.job.tasks.chats import Chats
+from fsdp_dp.job.tasks.task import IGNORED, UNANSWERED, Batch
 from fsdp_dp.job.tasks.tokens import load_tokenizer
 
 
@@ -24,11 +25,13 @@ class _TextTask(abc.ABC):
         limit = getattr(settings, "max_position_embeddings", None)
         if limit is not None and self._length > limit:
             raise JobError(f"data.max_length is {self._length}, but the model takes {limit}")
-        self._tokens, self._cut = load_tokenizer(config), f"cut to {self._length} tokens"
+        self.tokens, self._cut = load_tokenizer(config), f"cut to {self._length} tokens"
 
     def examine(self, run: padding.Run) -> str | None:
         words = "one short text"[: max(2, self._length // 2)]
-        record = {"text": words, "label": 0}
+        record: Record = {"text": words}
+        if not isinstance(self, CausalModelling):
+            record |= {"label": 0, "tokens": words.split(), "tags": [0] * len(words.split())}
         if isinstance(self, SequenceToSequence):
             record |= {"prompt": words, "completion": words}
         bare = self.collate([record])[0]
@@ -60,24 +63,34 @@ class _TextTask(abc.ABC):
         return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
 
     def save(self, folder: Path) -> None:
-        self._tokens.save(folder)
+        self.tokens.save(folder)
 
     def _encoder_inputs(self, texts: list[str]) -> dict[str, Tensor]:
-        rows = [self._tokens.framed(text, self._length) or [self._tokens.padding] for text in texts]
+        rows = [self.tokens.framed(text, self._length) or [self.tokens.padding] for text in texts]
         mask = self._padded([[1] * len(row) for row in rows], 0)
-        return {"input_ids": self._padded(rows, self._tokens.padding), "attention_mask": mask}
+        return {"input_ids": self._padded(rows, self.tokens.padding), "attention_mask": mask}
 
     def _too_long(self, text: str) -> bool:
-        return len(self._tokens.framed(text)) > self._length
+        return len(self.tokens.framed(text)) > self._length
 
 
 class CausalModelling(_TextTask):
-    """Predicts all of a text, the completion after a prompt, or a chat's answers."""
+    """Predicts a text, also after its label, the completion after a prompt, or a chat's answers."""
 
     def __init__(self, config: Config, settings: Any) -> None:
         super().__init__(config, settings)
-        if self._tokens.end is None:
+        if self.tokens.end is None:
             raise JobError("the tokenizer has no end-of-text token; use a causal model")
+        self._labels, self._chats = (
+            config.data.label_names,
+            Chats(self.tokens, 2 * self._length + 2),
+        )
+
+    def prompt_ids(self, record: Record) -> list[int]:
+        """Return what the model reads before it answers. A text is the answer's beginning."""
+        if "messages" in record:
+            return self.tokens.plain(self.tokens.chat(record["messages"], prompting=True))
+        return self._encode(record | {"completion": ""})[0][:-1]
 
     def collate(self, records: list[Record]) -> Batch:
         rows = [self._encode(record) for record in records]
@@ -89,45 +102,34 @@ class CausalModelling(_TextTask):
         found: Counter[str] = Counter()
         for _, wanted in map(self._encode, records):
             found[self._cut] += len(wanted) > self._length + 1
-            found["cut before their answer"] += set(wanted[: self._length + 1]) == {IGNORED}
+            found[UNANSWERED] += set(wanted[: self._length + 1]) == {IGNORED}
         return found
 
     def _encode(self, record: Record) -> tuple[list[int], list[int]]:
         """Return the ids, and the same with those that are not to be predicted ignored."""
-        tokens: Any = self._tokens
-        if "messages" in record:
-            parts = tokens.joined(self._turns(record["messages"]))
+        tokens: Any = self.tokens
+        if "blank" in record:  # the place of a canary that is left out
+            parts = [([tokens.start, tokens.end], False)]
+        elif "messages" in record:
+            parts = tokens.joined(self._chats.turns(record))
         else:
-            prompt = tokens.plain(record["prompt"]) if "prompt" in record else []
+            label = f"{self._labels[record['label']]}:\n" if "label" in record else ""
+            prompt = tokens.plain(record.get("prompt", label))
             answer = tokens.plain(record["completion" if "prompt" in record else "text"])
             parts = [([tokens.start, *prompt], False), ([*answer, tokens.end], True)]
         ids = [token for part, _ in parts for token in part]
         return ids, [token if learnt else IGNORED for part, learnt in parts for token in part]
 
-    def _turns(self, messages: list[dict[str, str]]) -> list[tuple[str, bool]]:
-        """Cut the rendered chat where the model would begin and end each answer."""
-        turns, done = [], ""
-        for index, message in enumerate(messages):
-            for learnt in (False, True) if index and message["role"] == "assistant" else ():
-                text = self._tokens.chat(messages[: index + learnt], prompting=not learnt)
-                if not text.startswith(done):
-                    raise JobError(
-                        "the chat template rewrites earlier turns, so the answers cannot be told "
-                        "apart; give prompts and completions instead"
-                    )
-                turns.append((text[len(done) :], learnt))
-                done = text
-            if len(turns) > 2 * self._length + 2:  # the rest is cut off in any case
-                break
-        return turns
-
 
 class SequenceToSequence(_TextTask):
+    def prompt_ids(self, record: Record) -> list[int]:
+        return self.tokens.framed(record["prompt"], self._length)
+
     def collate(self, records: list[Record]) -> Batch:
-        rows = [self._tokens.framed(r["completion"], self._length, target=True) for r in records]
+        rows = [self.tokens.framed(r["completion"], self._length, target=True) for r in records]
         start = getattr(self._settings, "decoder_start_token_id", None)
-        start = self._tokens.start if start is None else start
-        shifted = self._padded([[start, *row[:-1]] for row in rows], self._tokens.padding)
+        start = self.tokens.start if start is None else start
+        shifted = self._padded([[start, *row[:-1]] for row in rows], self.tokens.padding)
         inputs = self._encoder_inputs([record["prompt"] for record in records])
         return inputs | {"decoder_input_ids": shifted}, self._padded(rows, IGNORED)
 
@@ -140,7 +142,7 @@ class TextClassification(_TextTask):
     def __init__(self, config: Config, settings: Any) -> None:
         super().__init__(config, settings)
         if settings is not None:  # a causal model finds a text's last token by it
-            settings.pad_token_id = self._tokens.padding
+            settings.pad_token_id = self.tokens.padding
 
     def collate(self, records: list[Record]) -> Batch:
         labels = torch.tensor([record["label"] for record in records])
@@ -148,3 +150,27 @@ class TextClassification(_TextTask):
 
     def remarks(self, records: list[Record]) -> Counter[str]:
         return Counter({self._cut: sum(self._too_long(record["text"]) for record in records)})
+
+
+class TokenClassification(_TextTask):
+    """A word's tag is the target of its first token."""
+
+    def collate(self, records: list[Record]) -> Batch:
+        rows, targets = [], []
+        for record in records:
+            ids, places = self.tokens.starts(record["tokens"], self._length)
+            tags = dict(zip(places, record["tags"], strict=False))
+            rows.append(ids or [self.tokens.padding])
+            targets.append([tags.get(place, IGNORED) for place in range(len(rows[-1]))])
+        mask = self._padded([[1] * len(row) for row in rows], 0)
+        inputs = {"input_ids": self._padded(rows, self.tokens.padding), "attention_mask": mask}
+        return inputs, self._padded(targets, IGNORED)
+
+    def remarks(self, records: list[Record]) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for record in records:
+            ids, places = self.tokens.starts(record["tokens"], None)
+            found[self._cut] += len(ids) > self._length
+            lost = -1 in places or len(places) < len(record["tokens"])
+            found["with a word that the tokenizer drops"] += lost
+        return found

@@ -1,6 +1,6 @@
 """A Hugging Face tokenizer, or plain bytes, behind one interface."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,16 @@ class Bytes:
         """Return at most so many ids, with the special ones that an encoder expects."""
         return [*self.plain(text)[: most and most - 1], BOUNDARY]
 
-    def chat(self, messages: list[dict[str, str]], prompting: bool) -> str:
+    def starts(self, words: list[str], most: int | None) -> tuple[list[int], list[int]]:
+        """Return the words' `framed` ids, and the place of each one's first, while it has one."""
+        ids = self.framed(" ".join(words), most)
+        places = accumulate((len(word.encode()) + 1 for word in words[:-1]), initial=0)
+        return ids, [place for place in places if place < len(ids) - 1]
+
+    def text(self, ids: list[int]) -> str:
+        return bytes(token for token in ids if 0 < token < BOUNDARY).decode(errors="replace")
+
+    def chat(self, messages: list[Any], prompting: bool, tools: Any = None) -> str:
         return self._chat.render(messages=messages, add_generation_prompt=prompting, eos_token="")
 
     def save(self, folder: Path) -> None:
@@ -73,14 +82,32 @@ class Tokenizer(Bytes):
         found = self._own(**given, truncation=bool(most), max_length=most, verbose=False)
         return found["input_ids"]
 
-    def chat(self, messages: list[dict[str, str]], prompting: bool) -> str:
+    def starts(self, words: list[str], most: int | None) -> tuple[list[int], list[int]]:
+        if not self._own.is_fast:
+            raise JobError("token_classification needs a fast tokenizer; set model.tokenizer")
+        options = {"truncation": bool(most), "max_length": most, "return_offsets_mapping": True}
+        found = self._own(" ".join(words), **options, verbose=False)
+        ends = list(accumulate(len(word) + 1 for word in words))
+        firsts: dict[int, int] = {}
+        for place, (start, end) in enumerate(found["offset_mapping"]):
+            if end > start:  # a special token has no text
+                firsts.setdefault(bisect_right(ends, end), place)
+        return found["input_ids"], [firsts.get(n, -1) for n in range(max(firsts, default=-1) + 1)]
+
+    def text(self, ids: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return self._own.decode(ids, **options).replace("\0", "")
+
+    def chat(self, messages: list[Any], prompting: bool, tools: Any = None) -> str:
         self._own.chat_template = self._own.chat_template or _PLAIN_CHAT
         try:
             return self._own.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompting
+                messages, tools=tools, tokenize=False, add_generation_prompt=prompting
             )
-        except jinja2.TemplateError:  # its message may quote the record
-            raise JobError("the chat template refuses its roles, or their order") from None
+        except (jinja2.TemplateError, TypeError):  # its message may quote the record
+            raise JobError(
+                "the chat template refuses its roles, their order or its tools"
+            ) from None
 
     def save(self, folder: Path) -> None:
         self.plain("")  # which clears the last call's truncation, as that would be saved too

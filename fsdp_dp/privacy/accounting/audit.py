@@ -14,7 +14,9 @@ they are under the claimed mechanism, and assume nothing about the noise's shape
 import math
 
 import numpy as np
-from scipy.stats import beta
+from scipy.optimize import brentq
+from scipy.special import expit
+from scipy.stats import beta, binom
 
 
 def lower_bound(
@@ -54,3 +56,31 @@ def lower_bound(
         true = np.where(hits > 0, beta.ppf(risk, hits.clip(min=1), len(scores) + 1 - hits), 0)
         best = max(best, math.log(max(((true - delta) / false).max(), 1)))
     return best
+
+
+def one_run_lower_bound(
+    scores: np.ndarray, members: np.ndarray, delta: float, confidence: float
+) -> float:
+    """Return a number that the true ε at `delta` exceeds, with probability `confidence` or more.
+
+    Each canary was one of the `members` by a fair coin, and one run gave all `scores`. The attack
+    calls the highest members and as many of the lowest not. The bound is that of Steinke, Nasr and
+    Jagielski, "Privacy Auditing with One (1) Training Run", which lets the canaries interact.
+    """
+    ordered = members[np.argsort(scores, kind="stable")]
+    sides = {max(len(scores) // share, 1) for share in (2, 4, 10, 30)}
+    risk = (1 - confidence) / len(sides)  # each of them may fail
+    rights = {side: int(ordered[-side:].sum() + (~ordered[:side]).sum()) for side in sides}
+    return max(refuted_epsilon(len(scores), 2 * s, n, delta, risk) for s, n in rights.items())
+
+
+def refuted_epsilon(canaries: int, guesses: int, right: int, delta: float, risk: float) -> float:
+    """Return the largest ε under which so many guesses are right with a chance below `risk`."""
+    fewer = np.arange(1, right + 1)
+
+    def excess(epsilon: float) -> float:
+        at_least = binom.sf(right - 1 - np.r_[0, fewer], guesses, expit(epsilon))
+        slope = ((at_least[1:] - at_least[0]) / fewer).max(initial=0)
+        return at_least[0] + 2 * canaries * delta * slope - risk
+
+    return 0.0 if excess(0) >= 0 else brentq(excess, 0, 50, xtol=1e-4)

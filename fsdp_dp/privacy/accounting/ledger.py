@@ -155,6 +155,7 @@ class Ledger:
             "sample_rate": rate,
             "noise_multiplier": sigma,
             "max_grad_norm": plan.max_grad_norm,
+            "units": self.epochs.data_size,
         }
         users = self.epochs.users
         unit = {"unit": "user" if users else "record", "max_records_per_user": users and users.cap}

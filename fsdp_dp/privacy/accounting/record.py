@@ -1,13 +1,11 @@
 """The privacy record: the guarantee as plain data, from which anyone can recompute ε."""
 
 import importlib.metadata
-import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from fsdp_dp import check
-from fsdp_dp.figures import rounded_up
 from fsdp_dp.privacy.accounting import accountants
 from fsdp_dp.privacy.accounting.account import (
     DROPPED,
@@ -20,6 +18,11 @@ from fsdp_dp.privacy.accounting.account import (
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 
 FORMAT_VERSION = 1
+
+_SETTINGS = (
+    *("unit", "units", "max_records_per_user"),
+    *("sampler", "sample_rate", "noise_multiplier", "max_grad_norm"),
+)
 
 NOTES = {
     SEEDED: (
@@ -57,6 +60,7 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
         "delta": delta,
         "epsilon_is_approximate": accountant == "gdp" or ROUNDED in account.caveats,
         "unit": account.unit,
+        "units": settings.get("units"),
         "adjacency": "add-or-remove" if sampler == "poisson" else "zero-out",
         "sampler": sampler,
         **{key: settings.get(key) for key in ("sample_rate", "noise_multiplier", "max_grad_norm")},
@@ -78,25 +82,28 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
     return record
 
 
-def as_markdown(record: Mapping[str, Any]) -> str:
-    """Return the section of a model card that states the guarantee."""
-    unit = "all the records of one person" if record["unit"] == "user" else "one record"
-    sign = "≈" if record["epsilon_is_approximate"] else "="
-    statement = "This model was trained with no noise. **It has no privacy guarantee.**"
-    if math.isfinite(record["epsilon"]):
-        statement = (
-            f"This model was trained with DP-SGD. It is (ε, δ)-differentially private with "
-            f"**ε {sign} {rounded_up(record['epsilon']):g}, δ = {record['delta']:g}**: "
-            f"adding or removing {unit} in its training data changes the chance of any outcome by "
-            "at most a factor exp(ε), plus δ. The size of the training data is taken to be public. "
-            "The guarantee does not cover what a pretrained model had learnt before, or other runs "
-            "on the same data."
-        )
-    keys = "unit", "sampler", "sample_rate", "steps", "noise_multiplier", "max_grad_norm"
-    rows = [f"| {key} | {record[key]} |" for key in (*keys, "accountant", "randomness")]
-    table = "\n".join(["| Setting | Value |", "|---|---|", *rows])
-    file = "`privacy.json` holds these, and `fsdp-dp epsilon privacy.json` recomputes ε from it."
-    return "\n\n".join(["## Privacy", statement, *record["notes"], table, file])
+def compose(runs: Mapping[str, Mapping[str, Any]], accountant: str, delta: float) -> dict[str, Any]:
+    """Return the record of several runs with one unit, each of which has a record of its own."""
+    account, each = Account(), runs.values()
+    values = {key: {run.get(key) for run in each} for key in _SETTINGS}
+    state = {
+        "history": [[*step, count] for step, count in history_of_all(runs).items()],
+        "steps_by_engine": {name: run["steps"] for name, run in runs.items()},
+        "caveats": [
+            c for c, note in NOTES.items() if any(note in r.get("notes", ()) for r in each)
+        ],
+        "settings": {
+            key: own.pop() if len(own) == 1 else None for key, own in values.items() if own
+        },
+    }
+    account.load(account.state() | state)
+    kept = ("version", "steps", "history", "notes", *_SETTINGS)
+    listed = {name: {key: run[key] for key in kept if key in run} for name, run in runs.items()}
+    return describe(account, accountant, delta) | {"runs": listed}
+
+
+def history_of_all(runs: Mapping[str, Mapping[str, Any]]) -> Counter[Gaussian]:
+    return sum((Counter(history_of(run)) for run in runs.values()), Counter())
 
 
 def history_of(record: Mapping[str, Any]) -> History:

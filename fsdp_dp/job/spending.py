@@ -1,0 +1,216 @@
+"""One ε over several runs: those that a run starts from, and those that share `privacy.account`.
+
+Note [Runs]
+A privacy record that counts several runs lists each one's own record, by an id, under "runs". So a
+run counts once, on however many ways it is reached. The account's file is such a record too.
+
+A run enters all its planned steps in the account before it takes the first, under a lock. So runs
+at the same time, and runs that are killed, stay within one target.
+"""
+
+import bisect
+import contextlib
+import hashlib
+import json
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fsdp_dp.figures import rounded_up
+from fsdp_dp.files import lock, write_whole
+from fsdp_dp.job.errors import JobError
+from fsdp_dp.job.output import OutputDir, trained_on_same_data
+from fsdp_dp.job.record_files import read_record, write_record
+from fsdp_dp.job.schema import Config
+from fsdp_dp.privacy.accounting import accountants, record
+from fsdp_dp.privacy.accounting.account import SEEDED
+from fsdp_dp.privacy.accounting.history import Gaussian
+
+Record = dict[str, Any]
+Runs = dict[str, Record]  # by id
+
+SHARED = (
+    "This run shares an account with others. If runs that began later had a part in choosing this "
+    "model, as in tuning, the ε that holds is the account's."
+)
+_OTHER_DATA = (
+    "The model that this run began with was trained privately before. This ε does not count that, "
+    "so it holds only for records that the earlier run did not have. To count both, use start_from."
+)
+
+
+class RunPlan(NamedTuple):
+    """What a run settles at its first start, and keeps over its resumes."""
+
+    id: str
+    steps: int
+    noise_multiplier: float | None = None  # None where the run is alone, and the engine chooses
+    others: int = 0  # steps before it, by which a seed gives other noise
+
+
+class Spending:
+    """For a job that draws from so many `units`. `digest` is that of its data, if they are read."""
+
+    def __init__(self, config: Config, units: int, digest: str | None) -> None:
+        self._config, self._units = config, units
+        self._rate = config.train.batch_size / units
+        self._account = config.privacy.account and Path(config.privacy.account).expanduser()
+        self.notes = [SHARED] * bool(self._account)
+        self._earlier = self._runs_before(digest)
+        self._others = dict(self._earlier)  # as of the latest look at the account
+
+    def preview(self, steps: int) -> tuple[RunPlan, Counter[Gaussian]]:
+        """Return the plan that a new run would get, and what the other runs have spent."""
+        shared = self._shared()
+        return self._plan(steps, shared), record.history_of_all(self._earlier | shared)
+
+    def begin(self, output: OutputDir, steps: int) -> RunPlan:
+        """Return the run's plan, once its steps are in the account."""
+        with self._locked():
+            shared, file = self._shared(), output.checkpoint / "run.json"
+            if not output.resumes:
+                plan = self._plan(steps, shared)
+                write_whole(file, json.dumps(plan._asdict()) + "\n")
+            elif file.exists() or self._account or self._config.start_from:
+                plan = _saved_plan(file)
+            else:  # a run of format 1
+                plan = RunPlan(secrets.token_hex(8), steps)
+            self._enter(shared, plan.id, shared.get(plan.id) or self._as_planned(plan))
+        return plan
+
+    def end(self, plan: RunPlan, own: Record) -> None:
+        """Put the steps that the run has taken in place of those that it had planned."""
+        with self._locked():
+            self._enter(self._shared(), plan.id, own)
+
+    def total(self, plan: RunPlan, own: Record) -> Record:
+        """Return the record of this run with all others."""
+        if self._others or self._account:
+            own = self._composed(self._others | {plan.id: own})
+        return own | {"notes": [*own["notes"], *self.notes]}
+
+    def _plan(self, steps: int, shared: Runs) -> RunPlan:
+        privacy, others = self._config.privacy, self._earlier | shared
+        name, rate, asked = secrets.token_hex(8), self._rate, (privacy.delta, privacy.accountant)
+        if not others and not self._account:
+            return RunPlan(name, steps)
+        unit = "user" if self._config.data.user_column else "record"
+        if any(run["unit"] != unit for run in others.values()):
+            raise JobError(
+                "the other runs' ε has another unit than this one's, so they cannot be added; set "
+                "data.user_column in all runs or in none"
+            )
+        before = record.history_of_all(others)
+
+        def epsilon_after(sigma: float, count: int) -> float:
+            return accountants.epsilon(
+                before + Counter({Gaussian(sigma, rate): count}), *asked
+            ).value
+
+        if (sigma := privacy.noise_multiplier) is None:
+            assert privacy.target_epsilon is not None
+            self._require_room("target_epsilon", epsilon_after(1, 0), 0.99)
+            left = steps * max((privacy.runs or 1) - len(shared.keys() - self._earlier.keys()), 1)
+            sigma = accountants.calibrate_the_rest(
+                privacy.target_epsilon, *asked, before, lambda s: Counter({Gaussian(s, rate): left})
+            )
+        if (limit := privacy.max_epsilon) is not None and epsilon_after(sigma, steps) > limit:
+            self._require_room("max_epsilon", epsilon_after(sigma, 1), 1)
+            steps = bisect.bisect(range(1, steps), limit, key=lambda n: epsilon_after(sigma, n))
+        return RunPlan(name, steps, sigma, sum(run["steps"] for run in others.values()))
+
+    def _require_room(self, key: str, spent: float, share: float) -> None:
+        if spent > share * (limit := getattr(self._config.privacy, key)):
+            more = "; in a new account, privacy.runs shares it among several runs" * bool(
+                self._account
+            )
+            raise JobError(
+                f"privacy.{key} = {limit:g} is the ε of all runs together, and the earlier ones "
+                f"leave no room: they come to {rounded_up(spent):g}. Raise it{more}"
+            )
+
+    def _as_planned(self, plan: RunPlan) -> Record:
+        config = self._config
+        return {
+            "version": record.FORMAT_VERSION,
+            "unit": "user" if config.data.user_column else "record",
+            "units": self._units,
+            "max_records_per_user": config.data.max_records_per_user,
+            "sampler": "poisson",
+            "sample_rate": self._rate,
+            "noise_multiplier": plan.noise_multiplier,
+            "max_grad_norm": config.privacy.max_grad_norm,
+            "steps": plan.steps,
+            "notes": [record.NOTES[SEEDED]] * (config.seed is not None),
+        }
+
+    def _runs_before(self, digest: str | None) -> Runs:
+        config = self._config
+        folder = config.earlier_model or Path(config.model.name).expanduser()
+        if config.start_from is None:
+            if not (config.model.pretrained and (folder / "privacy.json").is_file()):
+                return {}
+            if not trained_on_same_data(folder.resolve().parent, config, digest):
+                self.notes.append(_OTHER_DATA)
+                return {}
+        return runs_of(folder)
+
+    def _shared(self) -> Runs:
+        if not self._account or not self._account.exists():
+            return {}
+        if "runs" not in (found := read_record(self._account)):
+            raise JobError(
+                f"{self._account} is one run's record, and no account; name a new file as "
+                "privacy.account, or that run as start_from"
+            )
+        return found["runs"]
+
+    def _enter(self, shared: Runs, name: str, own: Record) -> None:
+        self._others = {n: run for n, run in (self._earlier | shared).items() if n != name}
+        if not self._account:
+            return
+        if runs := self._others | ({name: own} if own["steps"] else {}):
+            write_record(self._account, self._composed(runs))
+        else:
+            self._account.unlink(missing_ok=True)
+
+    def _composed(self, runs: Mapping[str, Record]) -> Record:
+        privacy = self._config.privacy
+        return record.compose(
+            {n: r for n, r in runs.items() if r["steps"]}, privacy.accountant, privacy.delta
+        )
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            try:
+                if self._account:
+                    self._account.parent.mkdir(parents=True, exist_ok=True)
+                    self._account = self._account.resolve()  # a link to it stays a link
+                    lock(held.enter_context(Path(f"{self._account}.lock").open("a")).fileno())
+                yield
+            except OSError as error:
+                raise JobError(f"cannot write {error.filename}: {error.strerror}") from None
+
+
+def runs_of(model: Path) -> Runs:
+    """Return the runs that made the model in this folder. A lone one is known by its weights."""
+    if "runs" in (found := read_record(model / "privacy.json")):
+        return found["runs"]
+    whole = hashlib.sha256()
+    for path in sorted(model.glob("*.safetensors")):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return {whole.hexdigest()[:16]: found}
+
+
+def _saved_plan(file: Path) -> RunPlan:
+    try:
+        return RunPlan(**json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise JobError(
+            f"{file} is missing or damaged, so the run's noise is not known; restore it, or choose "
+            "another output_dir"
+        ) from None

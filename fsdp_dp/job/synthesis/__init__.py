@@ -1,0 +1,1 @@
+"""`fsdp-dp generate`: synthetic records from a finished run. Nothing here opens its data."""
