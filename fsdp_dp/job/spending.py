@@ -28,6 +28,8 @@ from fsdp_dp.privacy.accounting import accountants, record
 from fsdp_dp.privacy.accounting.account import SEEDED
 from fsdp_dp.privacy.accounting.history import Gaussian
 
+_PLAN = "run.json"  # in the checkpoint's folder
+
 Record = dict[str, Any]
 Runs = dict[str, Record]  # by id
 
@@ -48,6 +50,7 @@ class RunPlan(NamedTuple):
     steps: int
     noise_multiplier: float | None = None  # None where the run is alone, and the engine chooses
     others: int = 0  # steps before it, by which a seed gives other noise
+    account: str | None = None  # its file, wherever a later command is started
 
 
 class Spending:
@@ -56,7 +59,8 @@ class Spending:
     def __init__(self, config: Config, units: int, digest: str | None) -> None:
         self._config, self._units = config, units
         self._rate = config.train.batch_size / units
-        self._account = config.privacy.account and Path(config.privacy.account).expanduser()
+        file = config.privacy.account
+        self._account = Path(file).expanduser().resolve() if file else None
         self.notes = [SHARED] * bool(self._account)
         self._earlier = self._runs_before(digest)
         self._others = dict(self._earlier)  # as of the latest look at the account
@@ -69,7 +73,7 @@ class Spending:
     def begin(self, output: OutputDir, steps: int) -> RunPlan:
         """Return the run's plan, once its steps are in the account."""
         with self._locked():
-            shared, file = self._shared(), output.checkpoint / "run.json"
+            shared, file = self._shared(), output.checkpoint / _PLAN
             if not output.resumes:
                 plan = self._plan(steps, shared)
                 write_whole(file, json.dumps(plan._asdict()) + "\n")
@@ -119,7 +123,8 @@ class Spending:
         if (limit := privacy.max_epsilon) is not None and epsilon_after(sigma, steps) > limit:
             self._require_room("max_epsilon", epsilon_after(sigma, 1), 1)
             steps = bisect.bisect(range(1, steps), limit, key=lambda n: epsilon_after(sigma, n))
-        return RunPlan(name, steps, sigma, sum(run["steps"] for run in others.values()))
+        their_steps = sum(run["steps"] for run in others.values())
+        return RunPlan(name, steps, sigma, their_steps, self._account and str(self._account))
 
     def _require_room(self, key: str, spent: float, share: float) -> None:
         if spent > share * (limit := getattr(self._config.privacy, key)):
@@ -188,16 +193,27 @@ class Spending:
             try:
                 if self._account:
                     self._account.parent.mkdir(parents=True, exist_ok=True)
-                    self._account = self._account.resolve()  # a link to it stays a link
                     lock(held.enter_context(Path(f"{self._account}.lock").open("a")).fileno())
                 yield
             except OSError as error:
                 raise JobError(f"cannot write {error.filename}: {error.strerror}") from None
 
 
+def latest_record(model: Path) -> Record:
+    """Return that of the model in this folder, with the runs that have joined its account since."""
+    own, file = read_record(model / "privacy.json"), model.resolve().parent / "checkpoint" / _PLAN
+    account = _saved_plan(file).account if file.is_file() else None
+    if account is None or not Path(account).is_file():
+        return own
+    shared = read_record(Path(account))
+    if not shared.get("runs", {}).keys() >= own.get("runs", {}).keys():
+        return own
+    return shared | {"notes": shared["notes"] + [_OTHER_DATA] * (_OTHER_DATA in own["notes"])}
+
+
 def runs_of(model: Path) -> Runs:
     """Return the runs that made the model in this folder. A lone one is known by its weights."""
-    if "runs" in (found := read_record(model / "privacy.json")):
+    if "runs" in (found := latest_record(model)):
         return found["runs"]
     whole = hashlib.sha256()
     for path in sorted(model.glob("*.safetensors")):

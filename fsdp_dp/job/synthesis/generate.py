@@ -17,8 +17,9 @@ from fsdp_dp.files import sync
 from fsdp_dp.job.config import load_config
 from fsdp_dp.job.errors import JobError, printable
 from fsdp_dp.job.rank import gathered, seed_torch
-from fsdp_dp.job.record_files import read_record, write_record
+from fsdp_dp.job.record_files import write_record
 from fsdp_dp.job.schema import GenerateSettings
+from fsdp_dp.job.spending import latest_record
 from fsdp_dp.job.synthesis.requests import Requests
 
 _COUNT = 1000  # records, unless prompts set their number
@@ -42,7 +43,7 @@ class Generation:
             raise JobError(f"--output must end in .jsonl or .csv, got {self._output}")
         if self._output.exists():
             raise JobError(f"{self._output} exists; remove it, or choose another --output")
-        self._record = self._privacy_record()
+        self._record = latest_record(run / "model")
 
     def run(self, device: torch.device) -> None:
         """All ranks call this. With one seed and batch size, their number does not matter."""
@@ -88,13 +89,6 @@ class Generation:
             *record["notes"],
         ]
         print(printable("\n".join(lines)))
-
-    def _privacy_record(self) -> dict[str, Any]:
-        """Return the run's, or that of its account, which has the runs that came later too."""
-        own = read_record(self._settings.run / "model" / "privacy.json")
-        account = Path(self._config.privacy.account or "").expanduser()
-        shared = read_record(account) if account.is_file() else {}
-        return shared if shared and shared.get("runs", {}).keys() >= own["runs"].keys() else own
 
 
 class _Writer:
