@@ -49,7 +49,7 @@ _OVERRIDDEN = (
     *("_load_best_model", "_save_rng_state", "_push_from_checkpoint", "_get_train_sampler"),
     *("_get_grad_norm", "_load_rng_state", "_move_model_to_device", "_track_num_input_tokens"),
     *("set_initial_training_values", "get_total_train_batch_size", "floating_point_ops"),
-    "create_accelerator_and_postprocess",
+    *("create_accelerator_and_postprocess", "_remove_unused_columns"),
 )
 if absent := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
     raise ImportError(
@@ -74,6 +74,7 @@ class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
     is_fsdp_enabled: bool
     _padding: PaddingCheck | None
     _knows_trl = False
+    _narrowed: tuple[Any, Any] = None, None  # the latest table to lose columns: after, and before
 
     def __init__(
         self,
@@ -174,8 +175,9 @@ class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
     def set_initial_training_values(self, args: TrainingArguments, loader: DataLoader[Any]) -> Any:
         """Where people are drawn, an epoch goes through those."""
         if (column := self.privacy.user_column) is not None:
-            # The loader's table may have lost the column. Any other data set is read as it is.
-            data = self.train_dataset if hasattr(loader.dataset, "column_names") else loader.dataset
+            # A subclass may have reordered the records, so train_dataset does not tell.
+            narrow, whole = self._narrowed
+            data = whole if loader.dataset is narrow else loader.dataset
             self._user_ids = people.ids_in(data, column)
             everyone: Any = range(people.count(self._user_ids))
             loader = DataLoader(everyone, loader.batch_size, drop_last=loader.drop_last)
@@ -232,6 +234,10 @@ class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
 
     def _training_data_in(self, others: tuple[Any, ...], options: dict[str, Any]) -> Any:
         return others[1] if len(others) > 1 else options.get("train_dataset")
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        self._narrowed = super()._remove_unused_columns(dataset, description), dataset
+        return self._narrowed[0]
 
     def _training_collator(self) -> Any:
         return self.data_collator

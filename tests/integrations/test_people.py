@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 from fsdp_dp.integrations import people
 from tests.integrations import test_accelerate, test_lightning, test_transformers
@@ -65,3 +65,33 @@ def test_ids_are_read_from_tables_lists_and_subsets():
     assert people.ids_in([{"who": torch.tensor(7)}], "who") == [7]
     with pytest.raises(ValueError, match="NoneType in record 4"):
         people.ids_in([*rows, {"who": None}], "who")
+
+
+def with_own_loaders(folder):
+    from datasets import Dataset
+
+    def trained(prepare):
+        def loader(self):
+            return DataLoader(prepare(self, self.train_dataset), 4, collate_fn=self.data_collator)
+
+        trainer = test_transformers.trainer_for(
+            folder,
+            "ddp",
+            privacy={"noise_multiplier": f.SIGMA} | PEOPLE,
+            own={"train_dataset": table},
+            methods={"get_train_dataloader": loader},
+            max_steps=1,
+        )
+        trainer.train()
+        return trainer._user_ids
+
+    table = Dataset.from_list(f.with_people())
+    with f.as_under_torchrun():
+        found = trained(lambda self, data: self._remove_unused_columns(data.shuffle(0)))
+        assert found == list(table.shuffle(0)["patient"])
+        with pytest.raises(ValueError, match="keep that column"):
+            trained(lambda self, data: self._remove_unused_columns(data).shuffle(0))
+
+
+def test_the_ids_are_those_of_the_records_in_a_subclasses_loader(pool, tmp_path):
+    pool.run(1, with_own_loaders, tmp_path)
