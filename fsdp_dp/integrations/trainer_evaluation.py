@@ -1,7 +1,8 @@
 """The part of DPTrainer that evaluates: a mean over the examples with labels, and generation."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,60 +17,81 @@ _NEW_TOKENS = 20  # that `generate` adds where nothing sets a length
 
 
 class EvaluatingTrainer(Trainer):
-    """Follows the options of `Seq2SeqTrainingArguments`, if it is given those."""
+    """Follows the options of `Seq2SeqTrainingArguments`, if it is given those.
+
+    Mixed with a `Seq2SeqTrainer`, it leaves generating to that.
+    """
 
     _figures: Figures  # that the latest `compute_loss` has measured besides the losses
     _generation: Mapping[str, Any]  # for `generate`, in the evaluation under way
     _evaluated: Tally | None
+    _batch_losses: list[Tensor]  # that `prediction_step` has returned in that evaluation
 
     def _set_up_evaluation(self) -> None:
         self._figures, self._generation, self._evaluated = {}, {}, None
+        self._batch_losses = []
         if (given := getattr(self.args, "generation_config", None)) is not None:
             self.model.generation_config = Seq2SeqTrainer.load_generation_config(given)
 
     def evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
         """Further keyword arguments are for `generate`, under `predict_with_generate`."""
-        with self._generating(options, "eval_dataset") as own:
+        with self._generating(options, super().evaluate) as own:
             return super().evaluate(*args, **own)
 
     def predict(self, *args: Any, **options: Any) -> Any:
         """Further keyword arguments are for `generate`, under `predict_with_generate`."""
-        with self._generating(options, "test_dataset") as own:
+        with self._generating(options, super().predict) as own:
             return super().predict(*args, **own)
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
-        self._evaluated = tally = Tally()
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self._evaluated, self._batch_losses = (tally := Tally()), []
         try:
-            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **options)
+            with self._noting_losses("prediction_step") as seen:
+                output = super().evaluation_loop(
+                    dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+                )
         finally:
             self._evaluated = None
-        output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in tally.means().items()})
+        means = tally.means()
+        if list(map(id, seen)) != list(map(id, self._batch_losses)):  # an override has its own
+            means.pop("loss", None)
+        output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in means.items()})
         return output
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
+        generates = generates and not isinstance(self, Seq2SeqTrainer)
         labels, self._figures = self._labels(inputs), {}
         loss_only = prediction_loss_only or generates
         losses = logits = targets = None
         if loss_only and model is self.model:
             losses = self._losses_without_logits(inputs)
         if losses is None and (labels or not generates):
-            with self._noting_losses() as seen:
+            with self._noting_losses("compute_loss") as seen:
                 found = super().prediction_step(model, inputs, loss_only, *args, **kwargs)
-            mean, logits, targets = found
-            losses = seen[0] if len(seen) == 1 else mean
+            losses, logits, targets = found
+            if len(seen) == 1 and losses is not None and _is_mean(losses, seen[0]):
+                losses = seen[0]
         if generates:
             inputs = self._prepare_inputs(inputs)
             logits, targets = self._generate(inputs), inputs.get("labels")
         if losses is None:
             return None, logits, targets
         figures = {"loss": self._counted(losses, labels), **self._figures}
+        mean = torch.div(*figures["loss"].sum(0))
         if self._evaluated is not None:
             self._evaluated.add({name: self._gathered(rows) for name, rows in figures.items()})
-        total, count = figures["loss"].sum(0)
-        return total / count, logits, targets
+            self._batch_losses.append(mean)
+        return mean, logits, targets
 
     def _labels(self, inputs: Any) -> dict[str, Tensor]:
         return {name: inputs[name] for name in self.label_names or ["labels"] if name in inputs}
@@ -79,21 +101,22 @@ class EvaluatingTrainer(Trainer):
         return None
 
     @contextlib.contextmanager
-    def _noting_losses(self) -> Iterator[list[Tensor]]:
-        """Keep what `compute_loss` returns, of which the Trainer passes on only the mean."""
-        seen, own, patched = [], self.compute_loss, "compute_loss" in vars(self)
+    def _noting_losses(self, method: str) -> Iterator[list[Tensor]]:
+        """Keep the losses that `method` returns, of which the Trainer passes on only the mean."""
+        seen, own, patched = [], getattr(self, method), method in vars(self)
 
-        def compute_loss(*args: Any, **kwargs: Any) -> Any:
+        def noting(*args: Any, **kwargs: Any) -> Any:
             result = own(*args, **kwargs)
-            seen.append(result[0] if isinstance(result, tuple) else result)
+            if (losses := result[0] if isinstance(result, tuple) else result) is not None:
+                seen.append(losses)
             return result
 
-        self.__dict__["compute_loss"] = compute_loss
+        self.__dict__[method] = noting
         try:
             yield seen
         finally:
-            del self.__dict__["compute_loss"]
-            self.__dict__.update({"compute_loss": own} if patched else {})
+            del self.__dict__[method]
+            self.__dict__.update({method: own} if patched else {})
 
     def _counted(self, losses: Tensor, labels: Mapping[str, Tensor]) -> Tensor:
         losses = losses.detach().flatten()
@@ -110,9 +133,13 @@ class EvaluatingTrainer(Trainer):
         return self.accelerator.gather_for_metrics(rows)
 
     @contextlib.contextmanager
-    def _generating(self, options: dict[str, Any], data: str) -> Iterator[dict[str, Any]]:
-        """Keep the `options` that are for `generate`, and give the others."""
-        own = {k: v for k, v in options.items() if k in (data, "ignore_keys", "metric_key_prefix")}
+    def _generating(
+        self, options: dict[str, Any], method: Callable[..., Any]
+    ) -> Iterator[dict[str, Any]]:
+        """Give the `options` that `method` takes, and keep the others for `generate`."""
+        named = inspect.signature(method).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+        own = {k: v for k, v in options.items() if takes_all or k in named}
         more = {k: v for k, v in options.items() if k not in own and v is not None}
         if more and not hasattr(self.args, "predict_with_generate"):
             raise TypeError(
@@ -147,3 +174,7 @@ class EvaluatingTrainer(Trainer):
         fillers = (getattr(own, "pad_token_id", None) for own in (self.processing_class, config))
         filler = next((token for token in fillers if token is not None), -100)
         return F.pad(tokens, (0, max(width - tokens.shape[1], 0)), value=filler)
+
+
+def _is_mean(value: Tensor, losses: Tensor) -> bool:
+    return torch.allclose(value.float(), losses.detach().mean().float(), equal_nan=True)

@@ -92,3 +92,51 @@ def refusals(folder):
 
 def test_a_stream_and_options_that_would_be_ignored_are_refused(pool, tmp_path):
     pool.run(1, refusals, tmp_path)
+
+
+def mixed_with(other, trainer):
+    """Return a trainer like this one, that has `other` behind DPTrainer."""
+    from fsdp_dp.integrations.transformers import DPTrainer
+
+    data = {"train_dataset": f.records(), "eval_dataset": f.records()[:5]}
+    mixed = type("Mixed", (DPTrainer, other), {})
+    return mixed(trainer.model, trainer.args, privacy=trainer.privacy, **data)
+
+
+def own_evaluation(folder):
+    from fsdp_dp.integrations.transformers import DPTrainer
+
+    class Answering(transformers.Trainer):
+        def evaluate(self, eval_dataset=None, eval_examples=None):
+            output = self.evaluation_loop(self.get_eval_dataloader(), "", True, None, "own")
+            return output.metrics | {"examples": eval_examples}
+
+    class Generating(transformers.Seq2SeqTrainer):
+        def prediction_step(self, *args, **kwargs):
+            loss, tokens, labels = super().prediction_step(*args, **kwargs)
+            return loss, tokens[:, :2], labels
+
+    def doubling(base):
+        def prediction_step(self, *args, **kwargs):
+            loss, *rest = base.prediction_step(self, *args, **kwargs)
+            return 2 * loss, *rest
+
+        return {"prediction_step": prediction_step}
+
+    with f.as_under_torchrun():
+        usual = (trainer := trainer_for(folder, "ddp")).evaluate()["eval_loss"]
+        behind = type("Doubling", (transformers.Trainer,), doubling(transformers.Trainer))
+        before = trainer_for(folder, "ddp", methods=doubling(DPTrainer))
+        for own in (before, mixed_with(behind, trainer)):
+            assert own.evaluate()["eval_loss"] == pytest.approx(2 * usual)
+        found = mixed_with(Answering, trainer).evaluate(eval_examples=7)
+        assert (found["examples"], found["own_loss"]) == (7, pytest.approx(usual))
+        seq2seq = transformers.Seq2SeqTrainingArguments
+        with mock.patch.object(transformers, "TrainingArguments", seq2seq):
+            trainer = trainer_for(folder, "fsdp", build=t5, predict_with_generate=True)
+        found = mixed_with(Generating, trainer).predict(f.records()[:5], max_length=4)
+        assert found.predictions.shape == (5, 2)
+
+
+def test_subclasses_and_mixins_keep_their_own_evaluation(pool, tmp_path):
+    pool.run(1, own_evaluation, tmp_path)
