@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fsdp_dp.following.tensor import plain
-from fsdp_dp.integrations import common, preferences, trainer_lengths, trl_arguments
+from fsdp_dp.integrations import common, model_losses, preferences, trainer_lengths, trl_arguments
 from fsdp_dp.integrations.reference import Reference, labels_and_inputs
 from fsdp_dp.integrations.trainer_chunks import Tokens, TrainerChunks
 from fsdp_dp.losses import example_means
@@ -60,10 +60,14 @@ class DPSFTTrainer(_TRLTrainer, SFTTrainer):
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **options: Any) -> None:
         super().__init__(model, args or SFTConfig(_folder_for(model, "SFT")), *others, **options)
-        if not trl_arguments.packing_option(args := self.args):
+        if not (option := trl_arguments.packing_option(args := self.args)):
             return
         if self._is_vision_dataset:
             raise ValueError("records with images cannot be packed; drop packing and padding_free")
+        if model_losses.learns_a_prompt(self.model):
+            raise ValueError(
+                f"a learnt prompt would precede only a row's first record; drop {option}"
+            )
         if args.packing:
             self._pack_up_to(args.max_length)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -33,6 +33,11 @@ def base(tmp_path_factory):
 
 def adapters():
     return LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+
+
+def with_a_prompt(base):
+    prompt = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return get_peft_model(transformers.LlamaForCausalLM.from_pretrained(base), prompt)
 
 
 def config(kind, folder, strategy="ddp", **options):
@@ -279,6 +284,8 @@ def refusals(base, folder):
         for kind, message, options in cases:
             with pytest.raises(ValueError, match=message):
                 trainer_for(kind, base, folder, **options)
+        with pytest.raises(ValueError, match=r"learnt prompt.*drop packing"):
+            trainer_for("sft", with_a_prompt(base), folder, packing=True)
         mixed = type("Mixed", (DPTrainer, trl.SFTTrainer), {})
         for option in ({"packing": True}, {"loss_type": "dft"}):
             with pytest.raises(ValueError, match=f"{next(iter(option))}.*DPSFTTrainer"):
