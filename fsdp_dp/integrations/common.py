@@ -33,6 +33,15 @@ from fsdp_dp.privacy.sampling.loader import PrivateLoader
 
 FOLDER = "fsdp_dp"  # of the engine's checkpoint, inside the library's
 
+# Options of `accelerate launch --use_fsdp`, with the values that ask for what happens anyway.
+_PLUGIN_OPTIONS = {
+    "fsdp_offload_params": ("false",),
+    "fsdp_activation_checkpointing": ("false",),
+    "fsdp_reshard_after_forward": ("true", "full_shard", "1"),
+    "fsdp_sharding_strategy": ("full_shard", "1"),
+    "fsdp_ignored_modules": (),
+}
+
 
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
@@ -52,6 +61,18 @@ def require_all_ranks(counted: int, by: str, fix: str) -> None:
 def launched_with_fsdp() -> bool:
     """Tell whether Accelerate was given an FSDP plugin. On CPUs, its state does not show that."""
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def warn_of_plugin_options() -> None:
+    """Name the launch's FSDP options that ask for another use of memory than FSDP2Wrapper's."""
+    given = {name: os.environ.get(name.upper(), "").lower() for name in _PLUGIN_OPTIONS}
+    unread = [name for name, value in given.items() if value not in ("", *_PLUGIN_OPTIONS[name])]
+    if unread and launched_with_fsdp():
+        warnings.warn(
+            f"fsdp_dp does not apply {', '.join(unread)}. To choose how the model is sharded, pass "
+            "one that FSDP2Wrapper has wrapped. For checkpointing, use the model's own.",
+            stacklevel=4,
+        )
 
 
 def computes_in_half(model: nn.Module) -> bool:
@@ -82,6 +103,7 @@ def distribute(
     if not dist.is_initialized():
         set_up_whole(model.to(device), Precision.read(precision))
     elif shard:
+        warn_of_plugin_options()
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         FSDP2Wrapper(model, mesh=mesh, precision=precision)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fsdp_dp.integrations import common
 from tests.support import chats
 from tests.support.commands import TORCHRUN, run
 
@@ -22,11 +23,13 @@ from fsdp_dp.integrations.transformers import DPTrainer, PrivacyArguments
 
 torch.manual_seed(0)
 data = [{"input_ids": ids, "labels": ids[0] % 2} for ids in torch.randint(2, 40, (16, 5))]
-PartialState(cpu=True)
+rank = PartialState(cpu=True).process_index
 
 def load():
     torch.manual_seed(0)
-    return transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    assert model.score.weight.is_meta == (sys.argv[1] == "fsdp" and rank > 0)
+    return model
 
 args = transformers.TrainingArguments("out", use_cpu=True, max_steps=2, optim="sgd")
 privacy = PrivacyArguments(noise_multiplier=1.0, noise_seed=0)
@@ -67,3 +70,11 @@ def test_a_new_head_trains_as_under_ddp(tmp_path):
     for kind in ("trainer", "loop"):
         files = (tmp_path / way / kind / "model.safetensors" for way in ("fsdp", "ddp"))
         torch.testing.assert_close(*map(load_file, files))
+
+
+def test_the_plugins_options_that_are_not_applied_are_named(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("FSDP_RESHARD_AFTER_FORWARD", "true")
+    monkeypatch.setenv("FSDP_OFFLOAD_PARAMS", "true")
+    with pytest.warns(UserWarning, match="not apply fsdp_offload_params[.]"):
+        common.warn_of_plugin_options()
