@@ -303,3 +303,13 @@ def refusals(base, folder):
 
 def test_what_cannot_be_followed_is_refused_by_name(pool, tmp_path, base):
     pool.run(1, refusals, base, tmp_path)
+
+
+def train_a_prompt(kind, base, folder):
+    train(kind, with_a_prompt(base), folder)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_a_learnt_prompt_has_a_checked_epsilon(pool, tmp_path, base, kind):
+    pool.run(1, train_a_prompt, kind, base, tmp_path)

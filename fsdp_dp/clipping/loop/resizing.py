@@ -118,6 +118,13 @@ class Resizing(Replay):
         kwargs = {k: self._constants(node.arguments[1][k], v) for k, v in kwargs.items()}
         return super().operation(node, args, kwargs)
 
+    def observe(self, node: Node, results: list[Any]) -> None:
+        """Learn the widths that the loop makes by padding, as of labels behind a learnt prompt."""
+        if node.name == "pad":
+            for real, size in zip(node.results[0].shape, results[0].shape, strict=True):
+                if real != size:
+                    self._sizes.setdefault(real, size)
+
     def resized(self, arguments: Any, values: Values) -> Any:
         """Return the model's arguments, with the constant tensors among them at this width."""
 
