@@ -30,7 +30,7 @@ from fsdp_dp.integrations.transformers import DPTrainer, PrivacyArguments
 
 __all__ = ["DPDPOTrainer", "DPSFTTrainer", "PrivacyArguments"]
 
-_COMPARED = 32  # pairs, of which the shortest and the longest try a reference model
+_COMPARED = 32  # pairs from which those that try a reference model come, if no length is known
 
 
 class _TRLTrainer(DPTrainer):
@@ -221,12 +221,16 @@ class DPDPOTrainer(_TRLTrainer, DPOTrainer):
 
     def _try_the_loss(self, loader: DataLoader[Any]) -> bool:
         """The engine checks the trained model. Try the reference model too, if it is another."""
-        data, reference = self.train_dataset, self._reference
+        data: Any = loader.dataset
+        reference = self._reference
         meet = self._most_records() != 1 or self.args.precompute_ref_log_probs
         if self.ref_model is not None and self.privacy.check_loop and meet:
             assert reference is not None
-            pairs = [data[place] for place in range(0, len(data), -(-len(data) // _COMPARED))]
-            short, *_, long = sorted(pairs * 2, key=lambda pair: len(str(pair)))
+            if (lengths := self._read_lengths(loader).lengths) is not None:
+                short, long = (data[int(place)] for place in (lengths.argmin(), lengths.argmax()))
+            else:
+                pairs = [data[place] for place in range(0, len(data), -(-len(data) // _COMPARED))]
+                short, *_, long = sorted(pairs * 2, key=lambda pair: len(str(pair)))
             half = common.computes_in_half(self.ref_model)
             batches = self._batch_of([short, short]), self._batch_of([short, long])
             reference.require_pairs_apart(*batches, 0.03 if half else 1e-3)
@@ -234,7 +238,7 @@ class DPDPOTrainer(_TRLTrainer, DPOTrainer):
 
     def _read_lengths(self, loader: DataLoader[Any]) -> trainer_lengths.Reading:
         """A pair takes two rows, as wide as its longer answer with the prompt."""
-        if self._is_vision_dataset:
+        if self._is_vision_dataset or not hasattr(loader.dataset, "column_names"):
             return super()._read_lengths(loader)
         parts = ("prompt_ids", "chosen_ids", "rejected_ids")
         prompt, *answers = (trainer_lengths.stored(loader.dataset, part) for part in parts)

@@ -313,3 +313,21 @@ def train_a_prompt(kind, base, folder):
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
 def test_a_learnt_prompt_has_a_checked_epsilon(pool, tmp_path, base, kind):
     pool.run(1, train_a_prompt, kind, base, tmp_path)
+
+
+def with_one_long_pair(base, folder):
+    from datasets import Dataset
+
+    rows = list(chats.pairs(64))
+    rows[1]["chosen"] = [{"role": "assistant", "content": "assistant " * 30}]
+    reference = transformers.LlamaForCausalLM.from_pretrained(base)
+    reference.model.norm.register_forward_hook(lambda _, __, x: x * (1 + (x.shape[1] > 32)))
+    own = {"ref_model": reference, "train_dataset": Dataset.from_list(rows)}
+    with pytest.raises(UnsupportedModelError, match="ref_model"):
+        train("dpo", base, folder, own=own)
+
+
+@slow
+def test_the_reference_model_is_tried_beside_the_longest_pair(pool, tmp_path, base):
+    """Some rotary embeddings change for the whole batch beyond a certain width."""
+    pool.run(1, with_one_long_pair, base, tmp_path)
