@@ -31,6 +31,8 @@ def check_sft(args: Any, collator: Any) -> None:
 
 
 def check_dpo(args: Any) -> None:
+    if not hasattr(args, "loss_type"):
+        raise TypeError(f"DPDPOTrainer needs a DPOConfig as args, got {type(args).__name__}")
     for name in args.loss_type:
         if name not in preferences.LOSSES:
             why = "sorts the batch, which mixes its pairs" if "aot" in name else "is not known"

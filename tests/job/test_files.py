@@ -153,7 +153,7 @@ def test_tags_are_lists_or_words_and_match_their_tokens(read):
     options = {"config": "distilbert"}
     found = read("a.jsonl", rows, "task=token_classification", **options)
     assert list(found.train) == [{"tokens": ["Ann", "7"], "tags": [0, 1]}] * 2
-    with pytest.raises(JobError, match="line 1: it needs one tag for each token"):
+    with pytest.raises(JobError, match="line 2: it needs one tag for each token"):
         read("a.csv", "tokens,tags\na b,sick", "task=token_classification", **options)
 
 

@@ -55,8 +55,8 @@ def by_opacus(*history):
 def test_a_run_goes_on_from_anothers_model_and_epsilon(run, tmp_path, model):
     save_pretrained("llama", tmp_path / "base")
     run("a", *model)
-    with pytest.raises(RankFailed, match=r"adds to its ε: set start_from=a"):
-        run("a", *model)
+    with pytest.raises(JobError, match="adds to its ε: set start_from="):
+        OutputDir(tmp_path / "a", load_config("quickstart"), "").check()
     second = run("b", *model, "start_from=a", "privacy.noise_multiplier=3", "train.batch_size=12")
     assert second["epsilon"] == by_opacus((2, 0.25, 3), (3, 0.125, 3))
     losses = [metrics(tmp_path / name, "eval_loss") for name in "ab"]

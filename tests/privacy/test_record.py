@@ -62,7 +62,7 @@ def scheduled():
 def test_epsilon_is_recomputed_from_the_record_alone(ask, build, sampler, adjacency):
     loop = build()
     record = loop.train(loop.loader).engine.privacy_record(1e-5)
-    assert record.keys() - {"history"} == VERSION_1.keys()
+    assert record.keys() - {"history", "units"} == VERSION_1.keys()
     assert (record["sampler"], record["adjacency"]) == (sampler, adjacency)
     assert record["epsilon"] == loop.epsilon
     status, output = ask(record=record | {"epsilon": 0.01})

@@ -33,9 +33,8 @@ def choose(files: list[Path], folder: Path, reading: Reading, by_name: bool) -> 
     reading.notes["links to a file that is read already, among those skipped"] += len(files) - len(
         chosen
     )
-    names = set(chosen.values())
     for path in chosen.values():
-        if path.suffix.lower() == ".gz" and path.with_suffix("") in names:
+        if path.suffix.lower() == ".gz" and _identity(path.with_suffix("")) in chosen:
             raise JobError(
                 f"{path} lies beside {path.stem}, so their records may be read twice; remove one, "
                 "or name the file"

@@ -66,6 +66,8 @@ class Sampler:
         options: dict[str, Any] = {"do_sample": self._temperature > 0, "num_beams": 1}
         if self._temperature:  # in place of what the base model's makers have set
             options |= {"temperature": self._temperature, "top_p": self._top_p, "top_k": 0}
+        if not self._is_causal:
+            options["decoder_start_token_id"] = self._task.first_token
         module: Any = self._model.module
         tokens = module.generate(
             input_ids=ids,

@@ -122,14 +122,18 @@ class CausalModelling(_TextTask):
 
 
 class SequenceToSequence(_TextTask):
+    @property
+    def first_token(self) -> int | None:
+        """The decoder's."""
+        start = getattr(self._settings, "decoder_start_token_id", None)
+        return self.tokens.start if start is None else start
+
     def prompt_ids(self, record: Record) -> list[int]:
         return self.tokens.framed(record["prompt"], self._length)
 
     def collate(self, records: list[Record]) -> Batch:
         rows = [self.tokens.framed(r["completion"], self._length, target=True) for r in records]
-        start = getattr(self._settings, "decoder_start_token_id", None)
-        start = self.tokens.start if start is None else start
-        shifted = self._padded([[start, *row[:-1]] for row in rows], self.tokens.padding)
+        shifted = self._padded([[self.first_token, *row[:-1]] for row in rows], self.tokens.padding)
         inputs = self._encoder_inputs([record["prompt"] for record in records])
         return inputs | {"decoder_input_ids": shifted}, self._padded(rows, IGNORED)
 
