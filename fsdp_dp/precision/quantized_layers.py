@@ -8,6 +8,7 @@ Models that are pickled whole name these classes.
 """
 
 import functools
+import types
 from typing import Any
 
 import bitsandbytes as bnb
@@ -20,7 +21,7 @@ from fsdp_dp.errors import UnsupportedModelError
 
 class Linear4bit(bnb.nn.Linear4bit):
     def forward(self, x: Tensor) -> Tensor:
-        state: Any = self.quant_state
+        state = _4_bit_state(self)
         if state.absmax.device != x.device:
             state.to(x.device)
         rows = x.to(self.compute_dtype or x.dtype)
@@ -28,47 +29,63 @@ class Linear4bit(bnb.nn.Linear4bit):
         return _with_bias(product, self.bias).to(x.dtype)
 
     def scales(self) -> list[Tensor]:
-        state: Any = self.quant_state
+        state = _4_bit_state(self)
         return [state.absmax, state.state2.absmax, state.offset] if state.nested else [state.absmax]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
-        state: Any = self.quant_state
-        destination.update({f"{prefix}weight.{k}": v for k, v in state.as_dict(True).items()})
+        entries = _4_bit_state(self).as_dict(True)
+        destination.update({f"{prefix}weight.{key}": value for key, value in entries.items()})
 
 
 class Linear8bitLt(bnb.nn.Linear8bitLt):
     def forward(self, x: Tensor) -> Tensor:
-        state: Any = self.state
-        if state.SCB.device != x.device:
-            state.SCB = state.SCB.to(x.device)
-        return _with_bias(
-            _Product.apply(x, self.weight.detach(), state.SCB, _from_8_bits), self.bias
-        )
+        scales = self.state.SCB = _8_bit_scales(self).to(x.device)
+        return _with_bias(_Product.apply(x, self.weight.detach(), scales, _from_8_bits), self.bias)
 
     def scales(self) -> list[Any]:
-        return [self.state.SCB]
+        return [_8_bit_scales(self)]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
-        destination[f"{prefix}SCB"] = self.state.SCB
+        destination[f"{prefix}SCB"] = _8_bit_scales(self)
         destination[f"{prefix}weight_format"] = torch.tensor(0, dtype=torch.uint8)  # row-major
+
+
+def _4_bit_state(layer: Any) -> Any:
+    """Prefer the weight's own, which is new after adapters are merged. A sharded one has none."""
+    return getattr(layer.weight, "quant_state", None) or layer.quant_state
+
+
+def _8_bit_scales(layer: Any) -> Any:
+    """Prefer the weight's own, as in `_4_bit_state`."""
+    own = getattr(layer.weight, "SCB", None)
+    return layer.state.SCB if own is None else own
 
 
 def convert(name: str, layer: Any) -> None:
     """Make `layer` one of the classes above, or raise if its weight is not quantized and frozen."""
     if isinstance(layer, Linear4bit | Linear8bitLt):
         return
+    old = type(layer).forward
+    if old not in (bnb.nn.Linear4bit.forward, bnb.nn.Linear8bitLt.forward):
+        raise UnsupportedModelError(
+            f"{name} ({type(layer).__name__}) has a forward of its own, which private training "
+            "would replace; move it to a module that holds a plain bitsandbytes layer"
+        )
     if isinstance(layer, bnb.nn.Linear4bit):
         _convert_4bit(name, layer)
     else:
         _convert_8bit(name, layer)
+    for attribute, value in list(vars(layer).items()):  # Accelerate's hooks keep the bound method
+        if getattr(value, "__func__", None) is old:
+            vars(layer)[attribute] = types.MethodType(type(layer).forward, layer)
 
 
 def _convert_4bit(name: str, layer: Any) -> None:
     layer.state_dict()  # undoes a layout for inference on CPUs, which has no backward
     weight = layer.weight
-    layer.quant_state = getattr(weight, "quant_state", None) or layer.quant_state
+    layer.quant_state = _4_bit_state(layer)
     if layer.quant_state is None:
         raise _not_quantized(name)
     if isinstance(weight, bnb.nn.Params4bit) and weight.is_floating_point():  # a cast would ruin it
@@ -83,10 +100,10 @@ def _convert_8bit(name: str, layer: Any) -> None:
             f"{name} quantizes its weight's gradient over the whole batch; set "
             "llm_int8_has_fp16_weight=False, and train adapters"
         )
-    if getattr(layer.weight, "SCB", None) is not None:
-        layer.init_8bit_state()
+    layer.state.SCB = _8_bit_scales(layer)
     if layer.state.SCB is None:
         raise _not_quantized(name)
+    layer.weight.SCB = layer.state.SCB  # where `load_state_dict` looks
     layer.state.CB = None  # a second reference to the whole weight, which sharding would not free
     layer.__class__ = Linear8bitLt
 

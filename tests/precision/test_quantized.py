@@ -1,12 +1,16 @@
 """QLoRA with bitsandbytes, against one example at a time through weights that are decoded."""
 
+import copy
+
 import pytest
 import torch
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import TensorDataset
 
-from fsdp_dp import CheckpointError, PrivacyEngine, language_model_loss
+from fsdp_dp import CheckpointError, PrivacyEngine, UnsupportedModelError, language_model_loss
+from fsdp_dp.precision import quantized
 from tests.integrations.test_transformers import train
 from tests.support import chats
 from tests.support import frameworks as f
@@ -124,3 +128,48 @@ def save_and_load(base, folder):
 
 def test_a_whole_checkpoint_loads_only_into_a_model_that_is_quantized_alike(pool, base, tmp_path):
     pool.run(1, save_and_load, base, tmp_path)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS.to(device())).logits
+
+
+def adopted(model):
+    quantized.adopt(model)
+    return model
+
+
+@pytest.mark.parametrize("bits", ["nf4", "int8"])
+def test_merging_adapters_into_a_copy_gives_it_new_scales_and_leaves_the_model(base, bits):
+    build = Build(base, bits)
+    before = logits(model := adopted(build()))
+    merged = copy.deepcopy(model).merge_and_unload()
+    torch.testing.assert_close(logits(merged), logits(adopted(build().merge_and_unload())))
+    torch.testing.assert_close(logits(model), before)
+
+
+def test_an_8_bit_model_loads_a_state_dict(base):
+    build = Build(base, "int8")
+    model, other = adopted(build.quantized()), adopted(build().merge_and_unload())
+    model.load_state_dict(other.state_dict())
+    torch.testing.assert_close(logits(model), logits(other))
+
+
+def test_a_layer_under_accelerates_hook_treats_each_row_alone_too(base):
+    build = Build(base, "int8")
+    model = build.quantized()
+    for module in model.modules():
+        add_hook_to_module(module, ModelHook())
+    torch.testing.assert_close(logits(adopted(model)), logits(adopted(build.quantized())))
+
+
+def test_a_subclass_whose_forward_would_be_lost_is_refused():
+    from bitsandbytes.nn import Linear4bit
+
+    class Doubled(Linear4bit):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(UnsupportedModelError, match="forward of its own"):
+        quantized.adopt(Doubled(64, 2).to(device()))
