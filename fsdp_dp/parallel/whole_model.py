@@ -70,7 +70,7 @@ class WholeModelMethods:
         """Gather the state for the first rank, which writes it while the others wait."""
         state, ranks = kwargs.pop("state_dict", None), self._ranks
         if state is not None and not any(isinstance(t, DTensor) for t in tensors_in(state)):
-            return own(*args, state_dict=state, **kwargs)
+            return _write(module, state, own, args, kwargs)
         for group in ranks.groups:
             await_all_ranks(group, "save_pretrained", RuntimeError, _SECONDS_TO_SAVE)
         self._reshard()
@@ -78,7 +78,7 @@ class WholeModelMethods:
         state = state_to_save(module, first) if state is None else gather.wholes(state, first)
         failure, result = None, None
         try:
-            result = own(*args, state_dict=state, **kwargs) if first else None
+            result = _write(module, state, own, args, kwargs) if first else None
         except Exception as error:
             failure = error
         if ranks.count_on_hosts(failure is not None)[0]:
@@ -88,6 +88,15 @@ class WholeModelMethods:
     def _reshard(self) -> None:
         for group in self._groups():
             group.reshard()
+
+
+def _write(module: nn.Module, state: Any, save: Any, args: Any, kwargs: Any) -> Any:
+    # For a quantized model, transformers drops the state that it is given, and asks the model.
+    vars(module)["state_dict"] = lambda *_, **__: dict(state)
+    try:
+        return save(*args, state_dict=state, **kwargs)
+    finally:
+        del vars(module)["state_dict"]
 
 
 def state_to_save(model: nn.Module, keep: bool) -> dict[str, Tensor]:

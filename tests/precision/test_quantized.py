@@ -173,3 +173,15 @@ def test_a_subclass_whose_forward_would_be_lost_is_refused():
 
     with pytest.raises(UnsupportedModelError, match="forward of its own"):
         quantized.adopt(Doubled(64, 2).to(device()))
+
+
+def save_sharded(build, folder):
+    model = wrap(build.quantized(), "fsdp")
+    model.save_pretrained(folder)
+    loaded = transformers.LlamaForCausalLM.from_pretrained(folder, device_map=device())
+    torch.testing.assert_close(logits(adopted(loaded)), logits(model))
+
+
+@pytest.mark.parametrize("bits", ["nf4", "int8", "fp4"])
+def test_a_sharded_model_without_adapters_saves_itself(pool, base, tmp_path, bits):
+    pool.run(2, save_sharded, Build(base, bits), tmp_path)
