@@ -40,7 +40,9 @@ class Linear4bit(bnb.nn.Linear4bit):
 
 class Linear8bitLt(bnb.nn.Linear8bitLt):
     def forward(self, x: Tensor) -> Tensor:
-        scales = self.state.SCB = _8_bit_scales(self).to(x.device)
+        scales = _8_bit_scales(self)
+        if scales.device != x.device:
+            scales = self.state.SCB = self.weight.SCB = scales.to(x.device)
         return _with_bias(_Product.apply(x, self.weight.detach(), scales, _from_8_bits), self.bias)
 
     def scales(self) -> list[Any]:
