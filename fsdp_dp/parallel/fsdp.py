@@ -114,9 +114,9 @@ def FSDP2Wrapper(
     if apart:
         _Fp32Group(apart).attach(model, options)
     allow_mixed_dtypes(model)
-    model.register_forward_hook(_reshard_after_evaluation)
     outer = [group for group in fsdp_modules(model) if group not in chosen]
-    WholeModelMethods(model, ranks, outer, functools.partial(fsdp_modules, model)).attach()
+    dtype = policy.param_dtype if policy.cast_forward_inputs else None
+    WholeModelMethods(model, ranks, outer, functools.partial(fsdp_modules, model), dtype).attach()
     return model
 
 
@@ -143,13 +143,6 @@ def _read_precision(
 
 def _skip_flattening() -> None:
     """Stand in for a recurrent layer's `flatten_parameters`."""
-
-
-def _reshard_after_evaluation(model: nn.Module, args: Any, output: Any) -> None:
-    # FSDP2 keeps the root gathered for a backward, and `parameters()` would show those copies.
-    if not torch.is_grad_enabled():
-        for module in fsdp_modules(model):
-            module.reshard()
 
 
 def fsdp_modules(model: nn.Module) -> Iterator[FSDPModule]:

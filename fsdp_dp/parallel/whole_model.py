@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -23,7 +24,7 @@ class WholeModelMethods:
     """Stands in for those methods, on `model` and on the modules inside it that have them.
 
     `outer` are the groups of parameters that only a call of `model` itself would gather, and
-    `groups` returns all.
+    `groups` returns all. Such a call would also cast its inputs to `input_dtype`.
     """
 
     def __init__(
@@ -32,11 +33,14 @@ class WholeModelMethods:
         ranks: Ranks,
         outer: list[FSDPModule],
         groups: Callable[[], Iterable[FSDPModule]],
+        input_dtype: torch.dtype | None,
     ) -> None:
         self._model, self._ranks, self._outer, self._groups = model, ranks, outer, groups
+        self._input_dtype = input_dtype
         self._running = False  # one such method may call another
 
     def attach(self) -> None:
+        self._model.register_forward_hook(self._reshard_after_evaluation)
         for module in self._model.modules():
             for name, stand_in in (("generate", self._generate), ("save_pretrained", self._save)):
                 if callable(getattr(type(module), name, None)):
@@ -62,9 +66,13 @@ class WholeModelMethods:
         for group in self._outer:
             group.unshard()
         try:
-            return own(*args, **kwargs)
+            return own(*map(self._cast, args), **{k: self._cast(v) for k, v in kwargs.items()})
         finally:
             self._reshard()
+
+    def _cast(self, value: Any) -> Any:
+        is_float = isinstance(value, Tensor) and value.is_floating_point()
+        return value.to(self._input_dtype) if is_float and self._input_dtype else value
 
     def _save(self, module: nn.Module, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Gather the state for the first rank, which writes it while the others wait."""
@@ -84,6 +92,12 @@ class WholeModelMethods:
         if ranks.count_on_hosts(failure is not None)[0]:
             raise failure or RuntimeError("save_pretrained failed on rank 0; see its error")
         return result
+
+    def _reshard_after_evaluation(self, *_: Any) -> None:
+        # FSDP2 keeps the root gathered for a backward, and `parameters()` would show those copies.
+        # `generate` still needs them: it may call an encoder after it has called the model.
+        if not torch.is_grad_enabled() and not self._running:
+            self._reshard()
 
     def _reshard(self) -> None:
         for group in self._groups():

@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch.distributed.tensor import DTensor
 
-from fsdp_dp import language_model_loss
+from fsdp_dp import FSDP2Wrapper, language_model_loss
 from fsdp_dp.parallel import whole_model
 from tests.support import models
 from tests.support.pool import device
@@ -56,6 +58,37 @@ def test_it_generates_what_the_whole_model_does_and_trains_on(pool, build):
     actual, expected = (pool.run(2, generate_between_steps, build, s) for s in ("fsdp", "ddp"))
     assert [own[0] for own in actual] == [own[0] for own in expected]
     torch.testing.assert_close(actual[0][1], expected[0][1], atol=1e-5, rtol=0)
+
+
+def whisper():
+    """It calls itself to detect the language, and then its encoder alone."""
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    config = transformers.WhisperConfig(
+        **{f"{part}_{key}": n for part in ("encoder", "decoder") for key, n in sizes.items()},
+        **{f"{token}_token_id": 1 for token in ("pad", "bos", "eos", "decoder_start")},
+        vocab_size=40,
+        num_mel_bins=4,
+        d_model=8,
+        max_source_positions=4,
+        begin_suppress_tokens=None,
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config.lang_to_id = {"<|en|>": 5, "<|de|>": 6}
+    return model.to(device()).eval()
+
+
+def transcribe(precision):
+    audio = torch.linspace(-1, 1, 32, device=device()).view(1, 4, 8)
+    model = FSDP2Wrapper(whisper(), precision=precision)
+    tokens = model.generate(audio, max_new_tokens=3)
+    assert tokens.equal(whisper().generate(audio, max_new_tokens=3))
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_it_generates_from_audio(pool, precision):
+    pool.run(2, transcribe, precision)
 
 
 def save(build, folder):
