@@ -307,3 +307,20 @@ def sharded_again_after_an_error():
 
 def test_fsdp_goes_on_after_a_backward_that_has_raised(pool):
     assert pool.run(2, sharded_again_after_an_error) == [(True, [2.0])] * 2
+
+
+def root_and_forward_of_fsdp():
+    mesh, model = init_device_mesh("cpu", (2,)), nn.Sequential(nn.Linear(2, 2))
+    for module in model[0], model:
+        fully_shard(module, mesh=mesh)
+    seen = []
+    model[0].register_forward_hook(lambda *_: seen.append(torch_compat.in_fsdp_forward(model)))
+    torch_compat.make_fsdp_root(model)
+    with torch.no_grad():
+        model[0](torch.ones(2))  # would become the root, and the next call would raise
+        model(torch.ones(2))
+    return [*seen, torch_compat.in_fsdp_forward(model)]
+
+
+def test_fsdp_takes_a_root_before_its_forward_and_tells_when_that_runs(pool):
+    assert pool.run(2, root_and_forward_of_fsdp) == [[False, True, False]] * 2
