@@ -24,6 +24,7 @@ else
       exit 2
     fi
     echo "Installing into $venv. This takes a few minutes, once." >&2
+    rm -f "$venv/.installed" "$venv/.installed-for-tests" # neither describes what is there now
     [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
     "$python" -m pip install --quiet --no-compile --requirement "$root/launch/requirements.txt" >&2
     "$python" -m pip install --quiet --no-compile --editable "$root[$extras]" >&2
