@@ -19,6 +19,12 @@ def plain_loader(loader: Any, poisson: bool, rate: float | None) -> tuple[Any, f
             f"Opacus' DPDataLoader draws at the rate {batcher.sample_rate:g}; drop sample_rate and "
             "poisson_sampling=False, or pass a plain DataLoader"
         )
+    size = batcher.total_size if hasattr(batcher, "total_size") else batcher.num_samples
+    if size != len(loader.dataset):
+        raise ValueError(
+            f"Opacus' sampler draws from {size} of the data set's {len(loader.dataset)} examples; "
+            "give the loader a Subset of those that are to be trained on"
+        )
     plain: DataLoader[Any] = copy.copy(loader)
     sampler = SequentialSampler(loader.dataset)
     vars(plain).update(

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -28,18 +29,32 @@ class GroupNorm(nn.GroupNorm):
     adapts = True
 
     def forward(self, input: Tensor) -> Tensor:
-        groups, channels = self.num_groups, self.num_channels
-        if not self.adapts or input.shape[2:].numel() > 1 or channels // groups >= _FEWEST:
-            output = super().forward(input)
-        elif channels >= _FEWEST:
-            output = F.group_norm(input, 1, self.weight, self.bias, self.eps)
-        elif self.affine:
-            output = (input.movedim(1, -1) * self.weight + self.bias).movedim(-1, 1)
+        if self.adapts:
+            output = _adapted_norm(input, self.num_groups, self.weight, self.bias, self.eps)
         else:
-            output = input
+            output = F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
         for child in self.children():
             output = child(output)
         return output
+
+
+@torch.fx.wrap  # which cannot trace a branch on a shape
+def _adapted_norm(
+    input: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    fewest: int = _FEWEST,  # TorchScript reads no global numbers
+) -> Tensor:
+    channels = input.shape[1]
+    if channels // groups >= fewest or (input.dim() > 2 and max(input.shape[2:]) > 1):
+        return F.group_norm(input, groups, weight, bias, eps)
+    if channels >= fewest:
+        return F.group_norm(input, 1, weight, bias, eps)
+    if weight is None or bias is None:
+        return input
+    return (input.movedim(1, -1) * weight + bias).movedim(-1, 1)
 
 
 def replacement(name: str, old: Any, groups: int | None, by_instance: bool) -> nn.Module:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from opacus.data_loader import DPDataLoader
+from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.utils.data import DataLoader, TensorDataset
@@ -157,3 +158,18 @@ def test_what_a_batch_norm_does_afterwards_stays_or_is_refused():
     )
     with pytest.raises(UnsupportedModelError, match="does more than a batch norm"):
         ModuleValidator.fix(NormWithActivation(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
+@pytest.mark.parametrize("export", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("shape", [(2, 4), (2, 32), (2, 32, 5)])
+def test_a_fixed_model_can_be_scripted_and_traced(export, shape):
+    norms = (nn.BatchNorm1d(shape[1], affine=affine) for affine in (True, False))
+    model, x = ModuleValidator.fix(nn.Sequential(*norms)), torch.randn(shape)
+    torch.testing.assert_close(export(model)(x), model(x))
+
+
+def test_opacus_sampler_over_a_part_of_the_data_is_refused():
+    sampler = UniformWithReplacementSampler(num_samples=10, sample_rate=0.5)
+    with pytest.raises(ValueError, match="10 of the data set's 20"):
+        privatise(mlp(), DataLoader(DATA, batch_sampler=sampler))
