@@ -581,6 +581,11 @@ def end_fsdp_pass(modules: Iterable[Any]) -> None:
             state._state_ctx.iter_forward_root = None
 
 
+def fsdp_shards_integers() -> bool:
+    """Tell whether FSDP2 is known to take integer parameters. In torch 2.11 it raises."""
+    return torch.__version__ >= "2.13"  # a TorchVersion, which compares as a version
+
+
 def make_fsdp_root(module: Any) -> None:
     """Settle that `module` is the root, which FSDP2 else takes the first one called to be."""
     module._get_fsdp_state()._lazy_init()

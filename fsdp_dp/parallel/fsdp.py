@@ -105,14 +105,16 @@ def FSDP2Wrapper(
     for layer in layers:
         compute_in_fp32(layer, output_dtype=policy.param_dtype)
     fp32 = {parameter for layer in apart for parameter in layer.parameters()}
+    whole = _kept_whole(model, device)
+    ignored = fp32 | whole
     inner_policy = dataclasses.replace(policy, output_dtype=None)
     options: dict[str, Any] = {"mesh": mesh, "offload_policy": offload_policy or OffloadPolicy()}
     for block in reversed(chosen):  # children before their parents
-        if not fp32.issuperset(block.parameters()):
-            fully_shard(block, mp_policy=inner_policy, ignored_params=fp32, **options)
-    fully_shard(model, mp_policy=policy, ignored_params=fp32, **options)
+        if not ignored.issuperset(block.parameters()):
+            fully_shard(block, mp_policy=inner_policy, ignored_params=ignored, **options)
+    fully_shard(model, mp_policy=policy, ignored_params=ignored, **options)
     if apart:
-        _Fp32Group(apart).attach(model, options)
+        _Fp32Group(apart).attach(model, options | {"ignored_params": whole})
     allow_mixed_dtypes(model)
     outer = [group for group in fsdp_modules(model) if group not in chosen]
     dtype = policy.param_dtype if policy.cast_forward_inputs else None
@@ -139,6 +141,17 @@ def _read_precision(
     if policy.reduce_dtype in HALF:
         keys.setdefault("reduce_dtype", policy.reduce_dtype)
     return policy, Precision.read(keys)
+
+
+def _kept_whole(model: nn.Module, device: torch.device) -> set[nn.Parameter]:
+    """Return the parameters that FSDP2 cannot shard, such as quantized ones, moved to `device`."""
+    if torch_compat.fsdp_shards_integers():
+        return set()
+    integers = {p for p in model.parameters() if not (p.is_floating_point() or p.is_complex())}
+    for parameter in integers:
+        if not parameter.is_meta:
+            parameter.data = parameter.data.to(device)
+    return integers
 
 
 def _skip_flattening() -> None:
