@@ -96,8 +96,8 @@ def load(path: str | os.PathLike[str], run: Run) -> tuple[dict[str, Any], Progre
     with folder.locked(Path(path), group, writing=False):
         state, account = folder.verify(Path(path), group)
         group.each(prepare)
-        model.require_same_base(saved["model"], group)
         tensors.read_into(read, state, group)
+        model.require_same_base(saved["model"], read, group)
 
     if run.account.is_ahead_of(account):
         warnings.warn(

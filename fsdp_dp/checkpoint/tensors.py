@@ -48,14 +48,20 @@ class ModelState:
         """Add the fingerprints to the outline, and take what is omitted out of the tensors."""
         fixed = self._quantized | (frozen_base(self._module, self._state) if omit_frozen else set())
         if fixed:
-            self.outline["fingerprints"] = self._fingerprints(fixed, group)
+            self.outline["fingerprints"] = self._fingerprints(fixed, self._state, group)
         if omit_frozen:
             self.tensors = self._tensors_but(fixed)
 
-    def require_same_base(self, saved: dict[str, Any], group: CheckpointGroup) -> None:
-        if not (theirs := saved.get("fingerprints")):
+    def require_same_base(
+        self, saved: dict[str, Any], read: Tensors, group: CheckpointGroup
+    ) -> None:
+        theirs = saved.get("fingerprints", {})
+        # An older checkpoint holds quantized weights without their fingerprints.
+        if bare := {name: read[self._stored_as[name]] for name in self._quantized - theirs.keys()}:
+            theirs = theirs | self._fingerprints(bare, bare, group)
+        if not theirs:
             return
-        ours = self._fingerprints(theirs.keys() & self._state.keys(), group)
+        ours = self._fingerprints(theirs.keys() & self._state.keys(), self._state, group)
         if differing := [name for name in theirs if ours.get(name) != theirs[name]]:
             raise CheckpointError(
                 f"the checkpoint is for another base model: {min(differing)}, which is frozen, had "
@@ -65,9 +71,10 @@ class ModelState:
 
     def blanks(self, saved: dict[str, Any]) -> Tensors:
         """Return tensors to read into, or raise if the saved model is another."""
+        fixed = set(saved.get("fingerprints", ()))
         for what in ("shapes", "stored_as"):
             ours, theirs = self.outline[what], saved[what]
-            for name in sorted((ours.keys() | theirs.keys()) - (self._quantized & theirs.keys())):
+            for name in sorted((ours.keys() | theirs.keys()) - (self._quantized & fixed)):
                 if (here := ours.get(name, "missing")) != (there := theirs.get(name, "missing")):
                     raise CheckpointError(
                         f"the checkpoint is of another model: {name} is {there} in it, and {here} "
@@ -78,19 +85,24 @@ class ModelState:
                 f"the checkpoint is of another model: only one of the two has {min(unshared)}; "
                 "build the model as it was saved"
             )
-        wanted = self._tensors_but(self._quantized | saved.get("fingerprints", {}).keys())
-        return {key: torch.empty_like(tensor) for key, tensor in wanted.items()}
+        return {key: torch.empty_like(tensor) for key, tensor in self._tensors_but(fixed).items()}
 
     def load(self, saved: dict[str, Any], read: Tensors) -> None:
-        state = {name: read[key] for name, key in self._stored_as.items() if key in read}
+        state = {
+            name: read[key]
+            for name, key in self._stored_as.items()
+            if key in read and name not in self._quantized
+        }
         self._module.load_state_dict(state | saved["extra"], len(state) == len(self._stored_as))
 
     def _tensors_but(self, names: set[str]) -> Tensors:
         keys = (key for name, key in self._stored_as.items() if name not in names)
         return {key: self.tensors[key] for key in keys}
 
-    def _fingerprints(self, names: Iterable[str], group: CheckpointGroup) -> dict[str, int]:
-        own = {n: (self._state[n], self._starts.get(id(self._state[n]), 0)) for n in sorted(names)}
+    def _fingerprints(
+        self, names: Iterable[str], values: Tensors, group: CheckpointGroup
+    ) -> dict[str, int]:
+        own = {n: (values[n], self._starts.get(id(self._state[n]), 0)) for n in sorted(names)}
         return fingerprints.joined(group.each(lambda: fingerprints.of_own_parts(own)))
 
 

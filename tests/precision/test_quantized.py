@@ -1,15 +1,24 @@
 """QLoRA with bitsandbytes, against one example at a time through weights that are decoded."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from peft import LoraConfig, get_peft_model
+from torch.distributed.tensor import DTensor
 from torch.utils.data import TensorDataset
 
-from fsdp_dp import CheckpointError, PrivacyEngine, UnsupportedModelError, language_model_loss
+from fsdp_dp import (
+    CheckpointError,
+    PrivacyEngine,
+    UnsupportedModelError,
+    language_model_loss,
+    torch_compat,
+)
+from fsdp_dp.checkpoint.tensors import ModelState
 from fsdp_dp.precision import quantized
 from tests.integrations.test_transformers import train
 from tests.support import chats
@@ -88,6 +97,17 @@ def step(build, strategy):
 @pytest.mark.parametrize("bits", ["nf4", "int8", pytest.param("fp4", marks=slow)])
 def test_a_step_is_exact(pool, base, bits, bias, strategy):
     pool.run(2, step, Build(base, bits, bias), strategy)
+
+
+def step_on_whole_integers(build):
+    with mock.patch.object(torch_compat, "fsdp_shards_integers", return_value=False):
+        step(build, "fsdp")
+        model = wrap(build(), "fsdp")
+    assert all(isinstance(p, DTensor) == p.is_floating_point() for p in model.parameters())
+
+
+def test_quantized_weights_stay_whole_where_fsdp_cannot_shard_them(pool, base):
+    pool.run(2, step_on_whole_integers, Build(base, "nf4", "all"))
 
 
 @slow
@@ -185,3 +205,13 @@ def save_sharded(build, folder):
 @pytest.mark.parametrize("bits", ["nf4", "int8", "fp4"])
 def test_a_sharded_model_without_adapters_saves_itself(pool, base, tmp_path, bits):
     pool.run(2, save_sharded, Build(base, bits), tmp_path)
+
+
+@pytest.mark.parametrize("bits", ["nf4", "int8"])
+def test_an_old_checkpoint_without_fingerprints_is_checked_too(base, tmp_path, bits):
+    build = Build(base, bits)
+    with mock.patch.object(ModelState, "prepare_to_save"):
+        PrivacyEngine().save_checkpoint(tmp_path, module=build.quantized())
+    PrivacyEngine().load_checkpoint(tmp_path, module=build.quantized())
+    with pytest.raises(CheckpointError, match=r"another (base )?model"):
+        PrivacyEngine().load_checkpoint(tmp_path, module=build().merge_and_unload())
