@@ -68,7 +68,7 @@ def test_damage_that_one_rank_finds_stops_all(pool, saved, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: manifest.update(version=2), "version 2; upgrade"),
+        (lambda manifest: manifest.update(version=3), "version 3; upgrade"),
         (lambda manifest: manifest["account"].update(history=[]), "is not as it was saved"),
     ],
 )
@@ -132,7 +132,7 @@ def clock(on_tick=lambda now: None):
         now[0] += 10
         on_tick(now[0])
 
-    with mock.patch.object(group, "time", mock.Mock(sleep=sleep, monotonic=lambda: now[0])):
+    with mock.patch.object(arrival, "time", mock.Mock(sleep=sleep, monotonic=lambda: now[0])):
         yield now
 
 
