@@ -102,13 +102,13 @@ class PrivacyEngine:
     def accountant(self) -> Accountant:
         """The account, with the methods of Opacus' accountants that read, save and load.
 
-        It can be pickled. Assigning one, or one of Opacus', loads its steps into this engine.
+        It can be pickled. Assigning one loads its steps, and it then counts this engine's too.
         """
         return Accountant(self._account, self._accountant, self.get_epsilon)
 
     @accountant.setter
     def accountant(self, other: Any) -> None:
-        self.accountant.load_state_dict(other.state_dict())
+        self.accountant.take_over(other)
 
     def make_private(
         self,

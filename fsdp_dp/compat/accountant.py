@@ -41,6 +41,17 @@ class Accountant:
         else:
             self._account.load(state_dict)
 
+    def take_over(self, other: object) -> None:
+        """Load `other`, and make it a view of this account, so that it misses no later step."""
+        if not isinstance(other, Accountant):
+            raise TypeError(
+                f"{type(other).__name__} would not count this engine's steps; load its own with "
+                "engine.accountant.load_state_dict(old.state_dict()), and keep engine.accountant. "
+                "To choose the method, pass accountant= to PrivacyEngine"
+            )
+        self.load_state_dict(other.state_dict())
+        other._account, other._name, other.get_epsilon = self._account, self._name, self.get_epsilon
+
     def __len__(self) -> int:
         return self._account.steps
 

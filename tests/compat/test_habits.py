@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from opacus.accountants import RDPAccountant
 from opacus.data_loader import DPDataLoader
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from torch import nn
@@ -79,6 +80,19 @@ def test_a_pickled_account_goes_on_in_the_next_round():
     assert second.accountant.history == ((1.0, 0.2, 10),)
     with pytest.raises(AttributeError, match="load_state_dict"):
         second.accountant.history = []
+
+
+def test_an_accountant_that_is_assigned_in_every_round_counts_them_all():
+    kept, results = PrivacyEngine(seed=0).accountant, []
+    for _ in range(2):
+        engine = PrivacyEngine(seed=0)
+        engine.accountant = kept
+        model = wrap(mlp(), "single")
+        results.append(epoch(*privatise(model, DATA, engine=engine, noise_multiplier=1.0)))
+    assert kept.history == engine.accountant.history == ((1.0, 0.2, 10),)
+    assert not results[0]["0.weight"].equal(results[1]["0.weight"])
+    with pytest.raises(TypeError, match="load_state_dict"):
+        engine.accountant = RDPAccountant()
 
 
 def test_the_schedulers_are_exported():
