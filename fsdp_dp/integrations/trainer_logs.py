@@ -27,8 +27,6 @@ class Tally:
 
     def over_ranks(self, accelerator: Any) -> Figures:
         """Return what all ranks have added. They call this together."""
-        if not self._sums:
-            return {}
         sums = accelerator.reduce(torch.stack(list(self._sums.values())), "sum")
         return dict(zip(self._sums, sums[:, None], strict=True))
 

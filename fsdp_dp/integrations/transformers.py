@@ -226,7 +226,10 @@ class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
             tally.add(self._figures)
             if size:  # the mean of none may be NaN
                 total += size * plain(loss).detach()
-        self._since_log.add(tally.over_ranks(self.accelerator))
+        tally.add({"loss": torch.stack([total, labelled])[None]})
+        sums = dict(tally.over_ranks(self.accelerator))
+        total, labelled = sums.pop("loss")[0]
+        self._since_log.add(sums)
         return total / labelled.clamp(min=1)
 
     def _construct(self, *args: Any, **options: Any) -> None:

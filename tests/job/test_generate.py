@@ -100,7 +100,7 @@ def alpaca(row):
         pytest.param(
             "gpt2", alpaca, ["lora.rank=8", "lora.targets=c_attn,c_fc,lm_head"], marks=slow
         ),
-        pytest.param("t5", completion, ["task=seq2seq"], marks=slow),
+        pytest.param("t5", completion, ["task=seq2seq", "train.steps=120"], marks=slow),
     ],
 )
 def test_prompts_get_the_answers_that_were_learnt(pool, tmp_path, kind, layout, overrides):
