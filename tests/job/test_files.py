@@ -69,6 +69,9 @@ def test_what_is_left_out_is_named(read):
     assert "not used: input" in said(read("a.parquet", ALPACA, *keys))
     assert "not used: column 1, which has no name" in said(read("a.csv", ",text\n0,a"))
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "why": "c"}]
+    assert "unknown role" in said(
+        read("a.jsonl", [{"messages": [*turns, turns[0] | {"role": "gtp"}]}])
+    )
     assert "not used: a message's why" in said(read("a.jsonl", [{"messages": turns}]))
 
 

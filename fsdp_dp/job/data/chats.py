@@ -20,6 +20,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("observation", "function"), "tool"),
     "human": "user",
 }
+_ROLES = ("system", "developer", "user", "human", "assistant", "tool")
 _READ = {"role", "content", "from", "value", "weight", "tool_calls", "function_call"}
 _OF_RESULTS = ("tool_call_id", "name")
 
@@ -33,6 +34,9 @@ def read_messages(value: Any, location: str, reading: Reading) -> list[Message]:
     for number, entry in enumerate(entries, 1):
         given = {key: own for key, own in entry.items() if own is not None}  # as Parquet fills in
         messages.append(message := _message(given, location, number))
+        reading.notes["messages with an unknown role, which are read but not learnt"] += (
+            message["role"] not in _ROLES
+        )
         reading.leave_out(f"a message's {key}" for key in given if key not in {*_READ, *message})
     if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
         raise too_long(location)
