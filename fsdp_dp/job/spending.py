@@ -49,8 +49,16 @@ class RunPlan(NamedTuple):
     id: str
     steps: int
     noise_multiplier: float | None = None  # None where the run is alone, and the engine chooses
-    others: int = 0  # steps before it, by which a seed gives other noise
+    others: int = 0  # steps before it
     account: str | None = None  # its file, wherever a later command is started
+
+    @property
+    def salt(self) -> int:
+        """By this, one seed gives each of the runs that are added up other noise.
+
+        In an account the steps before a run will not do, as runs give steps back.
+        """
+        return int(self.id, 16) if self.account else self.others
 
 
 class Spending:

@@ -90,7 +90,7 @@ class Job:
 
     def prepare(self) -> None:
         config = self.config
-        seed = self.plan.id if config.seed is None else f"canaries {config.seed} {self.plan.others}"
+        seed = self.plan.id if config.seed is None else f"canaries {config.seed} {self.plan.salt}"
         self.feed = Feed(self.records, self.task, self.loss, self.at_once, seed)
         self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
         if config.train.compile and (mechanism := mechanism_behind(self.optimizer)):
@@ -345,7 +345,7 @@ def _engine(config: Config, plan: RunPlan) -> PrivacyEngine:
     return PrivacyEngine(
         accountant=privacy.accountant,
         secure_mode=seed is None,
-        seed=None if seed is None else seed + (plan.others << 64),  # no other run's noise
+        seed=None if seed is None else seed + (plan.salt << 64),  # no other run's noise
         max_epsilon=privacy.max_epsilon,
         delta=privacy.max_epsilon and privacy.delta,
     )

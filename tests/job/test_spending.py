@@ -14,7 +14,7 @@ from fsdp_dp.job.cli import main
 from fsdp_dp.job.config import load_config
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.output import OutputDir
-from fsdp_dp.job.spending import Spending
+from fsdp_dp.job.spending import RunPlan, Spending
 from tests.job.test_tasks import ROWS
 from tests.support.jobs import metrics, run_job, save_pretrained, write_rows
 from tests.support.pool import RankFailed
@@ -146,3 +146,20 @@ def test_a_run_that_has_only_begun_counts_in_full_and_a_damaged_account_is_named
     account.write_text(json.dumps(json.loads(account.read_text()) | {"runs": {}}))
     with pytest.raises(JobError, match="not those of its runs"):
         Spending(config, 1000, None).preview(60)
+
+
+def begun(folder, name, *overrides):
+    given = [f"privacy.account={folder / 'account.json'}", "privacy.noise_multiplier=2", "seed=0"]
+    config = load_config("quickstart", [*given, "privacy.accountant=rdp", *overrides])
+    (output := OutputDir(folder / name, config, "")).claim()
+    spending = Spending(config, 1000, None)
+    return config, spending, spending.begin(output, 5)
+
+
+def test_no_two_runs_of_an_account_share_their_noise(tmp_path):
+    config, spending, first = begun(tmp_path, "a")
+    second = begun(tmp_path, "b")[2]
+    spending.end(first, {"steps": 0})  # so the third has as many steps before it as the second
+    plans = first, second, begun(tmp_path, "c")[2], RunPlan("alone", 5)
+    with mock.patch.object(train, "PrivacyEngine", dict):
+        assert len({train._engine(config, plan)["seed"] for plan in plans}) == 4
