@@ -51,6 +51,7 @@ class RunPlan(NamedTuple):
     noise_multiplier: float | None = None  # None where the run is alone, and the engine chooses
     others: int = 0  # steps before it
     account: str | None = None  # its file, wherever a later command is started
+    earlier: Runs | None = None  # those behind its first weights, whose folder may be replaced
 
     @property
     def salt(self) -> int:
@@ -87,6 +88,12 @@ class Spending:
                 write_whole(file, json.dumps(plan._asdict()) + "\n")
             elif file.exists() or self._account or self._config.start_from:
                 plan = _saved_plan(file)
+                self._earlier = (plan.earlier or {}) | self._earlier
+                if self._account and plan.id not in shared:
+                    raise JobError(
+                        f"{self._account} does not hold this run, so ε would miss others; restore "
+                        f"the account that it began with, {plan.account}, or resume where that is"
+                    )
             else:  # a run of format 1
                 plan = RunPlan(secrets.token_hex(8), steps)
             self._enter(shared, plan.id, shared.get(plan.id) or self._as_planned(plan))
@@ -132,7 +139,8 @@ class Spending:
             self._require_room("max_epsilon", epsilon_after(sigma, 1), 1)
             steps = bisect.bisect(range(1, steps), limit, key=lambda n: epsilon_after(sigma, n))
         their_steps = sum(run["steps"] for run in others.values())
-        return RunPlan(name, steps, sigma, their_steps, self._account and str(self._account))
+        account = self._account and str(self._account)
+        return RunPlan(name, steps, sigma, their_steps, account, self._earlier)
 
     def _require_room(self, key: str, spent: float, share: float) -> None:
         if spent > share * (limit := getattr(self._config.privacy, key)):

@@ -163,3 +163,17 @@ def test_no_two_runs_of_an_account_share_their_noise(tmp_path):
     plans = first, second, begun(tmp_path, "c")[2], RunPlan("alone", 5)
     with mock.patch.object(train, "PrivacyEngine", dict):
         assert len({train._engine(config, plan)["seed"] for plan in plans}) == 4
+
+
+def test_a_run_does_not_resume_without_the_runs_that_it_counts(run, tmp_path):
+    run("a", "train.steps=1")
+    given = "start_from=a", "checkpoint.every=1"
+    for name, more in ("b", []), ("c", ["privacy.account=account.json"]):
+        with pytest.raises(RankFailed, match="ZeroDivisionError"):
+            run(name, *given, *more, job=failing)
+    (tmp_path / "account.json").unlink()
+    with pytest.raises(RankFailed, match="does not hold this run"):
+        run("c", *given, *more)
+    shutil.rmtree(tmp_path / "a")
+    run("a", "train.steps=1", "privacy.noise_multiplier=9")
+    assert run("b", *given)["steps"] == 5  # with the run that it began from, and the new one
