@@ -176,6 +176,7 @@ class Spending:
             if not trained_on_same_data(folder.resolve().parent, config, digest):
                 self.notes.append(_OTHER_DATA)
                 return {}
+        self.notes += [_OTHER_DATA] * (_OTHER_DATA in latest_record(folder)["notes"])
         return runs_of(folder)
 
     def _shared(self) -> Runs:

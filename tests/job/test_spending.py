@@ -94,6 +94,7 @@ def test_a_runs_model_that_is_named_as_the_base_counts_on_the_same_data(run, tmp
     write_rows(tmp_path / "other.jsonl", ROWS[:1] * 50)
     other = run("c", "model.name=a/model", "data.path=other.jsonl")
     assert (other["steps"], "use start_from" in other["notes"][-1]) == (3, True)
+    assert other["notes"][-1] in run("d", "model.name=base", "start_from=c")["notes"]
 
 
 def test_runs_share_a_target_in_one_account_and_each_counts_once(run, tmp_path):
