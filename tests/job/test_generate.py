@@ -116,6 +116,20 @@ def test_prompts_get_the_answers_that_were_learnt(pool, tmp_path, kind, layout, 
 
 
 @slow
+def test_an_answer_ends_where_the_chat_template_ends_it(pool, tmp_path):
+    save_pretrained("llama", tmp_path / "base")
+    (tmp_path / "base/chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }} : {{ m.content }} w40 {% endfor %}"
+        "{{ 'assistant : ' if add_generation_prompt else '' }}"
+    )
+    write_rows(tmp_path / "train.jsonl", (expected := list(map(chat, ROWS))) * 30)
+    pool.run(1, run_job, tmp_path, "distilgpt2", *LEARN, "model.name=base")
+    (tmp_path / "prompts.txt").write_text("\n".join(row["prompt"] for row in ROWS))
+    pool.run(1, generate, tmp_path, prompts="prompts.txt", temperature=0)
+    assert rows_in(tmp_path / "out/synthetic.jsonl") == expected
+
+
+@slow
 def test_the_command_starts_its_ranks(labelled):
     run([sys.executable, "-m", "fsdp_dp", "generate", "out", "--count=5"], labelled)
     assert len(rows_in(labelled / "out/synthetic.jsonl")) == 5

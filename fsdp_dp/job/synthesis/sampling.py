@@ -34,6 +34,8 @@ class Sampler:
             getattr(self._model.module, "generation_config", None), "eos_token_id", None
         )
         ends = [self._task.tokens.end, *(stated if isinstance(stated, list) else [stated])]
+        if config.data.messages_column and "completion" not in config.columns:
+            ends += self._task.tokens.after_an_answer()
         self._ends = [token for token in ends if token is not None]
 
     @torch.no_grad()

@@ -52,6 +52,13 @@ class Bytes:
     def chat(self, messages: list[Any], prompting: bool, tools: Any = None) -> str:
         return self._chat.render(messages=messages, add_generation_prompt=prompting, eos_token="")
 
+    def after_an_answer(self) -> list[int]:
+        """Return the token with which the chat template ends one, if any. It may not be `end`."""
+        turns = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "<1>"}]
+        closing = self.chat(turns, prompting=False).rpartition("<1>")[2]
+        ids = self.plain(closing.strip() or closing)
+        return ids[:1] if len(ids) == 1 or not self.text(ids[:1]) else []  # no mere part of a mark
+
     def save(self, folder: Path) -> None:
         """Bytes need no file."""
 
