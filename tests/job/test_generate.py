@@ -9,8 +9,10 @@ import sys
 import pytest
 
 from fsdp_dp.job.cli import main
+from fsdp_dp.job.config import load_config
 from fsdp_dp.job.schema import GenerateSettings
 from fsdp_dp.job.synthesis.generate import Generation
+from fsdp_dp.job.synthesis.requests import Requests
 from tests.job.test_tasks import ROWS
 from tests.support.commands import run
 from tests.support.jobs import run_job, save_pretrained, write_rows
@@ -127,6 +129,19 @@ def test_an_answer_ends_where_the_chat_template_ends_it(pool, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(row["prompt"] for row in ROWS))
     pool.run(1, generate, tmp_path, prompts="prompts.txt", temperature=0)
     assert rows_in(tmp_path / "out/synthetic.jsonl") == expected
+
+
+def test_all_parts_of_a_prompt_reach_the_model(tmp_path):
+    def request(*keys):
+        config = load_config("quickstart", keys)
+        return next(iter(Requests(config, None, tmp_path / "prompts.csv"))).record
+
+    (tmp_path / "prompts.csv").write_text("prompt,system\nWhy?,Be brief.\n")
+    assert request("data.prompt_template={prompt} {age}{system}") == {"prompt": "Why? Be brief."}
+    assert request("data.messages_column=messages")["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Why?"},
+    ]
 
 
 @slow

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fsdp_dp.job import templates
 from fsdp_dp.job.data import sources
 from fsdp_dp.job.data.fields import Record
-from fsdp_dp.job.data.reading import MissingColumn, Reading
+from fsdp_dp.job.data.reading import MissingColumn, Reading, plain
 from fsdp_dp.job.data.values import as_text, is_empty
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import Config, DataConfig
@@ -54,7 +54,9 @@ class Requests:
                 prompt = templates.filled(data.prompt_template, blank | given)
             record: Record = {"text" if self._is_text else "prompt": prompt}
             if self._is_chat:
-                record = {"messages": [{"role": "user", "content": prompt}]}
+                system = given.get("system", "")
+                turns_before = [{"role": "system", "content": system}] * bool(system.strip())
+                record = {"messages": [*turns_before, {"role": "user", "content": prompt}]}
             if label:
                 record["label"], given = data.label_names.index(label), {data.label_column: label}
             yield Request(record, given)
@@ -81,10 +83,12 @@ class Requests:
         first, *others = templates.columns_in(data.prompt_template or "") or [
             data.prompt_column or "prompt"
         ]
+        others += ["system"] * self._is_chat
         try:
             return _columns_of(path, first, [] if sources.is_text(path) else others)
-        except MissingColumn:
-            return _columns_of(path, first, [])
+        except MissingColumn as error:
+            present = set(map(plain, error.names))
+            return _columns_of(path, first, [name for name in others if plain(name) in present])
 
 
 def _columns_of(path: Path, first: str, others: list[str]) -> list[dict[str, str]]:
