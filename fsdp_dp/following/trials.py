@@ -180,12 +180,17 @@ class _Study:
                 swapped = self._make([batch[0], batch[2], batch[1], *batch[3:]], seed)
                 self._sorts |= digest(before.leaves) == digest(swapped.leaves)
             for place in range(RECORDS):
-                other = chosen[(chosen.index(batch[place]) + RECORDS // 2) % len(chosen)]
-                changed = [*batch[:place], other, *batch[place + 1 :]]
+                changed = [*batch[:place], self._unlike(batch[place]), *batch[place + 1 :]]
                 after = self._make(changed, seed)
                 change = compare(self._fields(before), self._fields(after), layouts)
                 in_step = before.drawn == after.drawn
                 self._trials.append(_Trial(seed, (batch, changed), place, in_step, change))
+
+    def _unlike(self, index: int) -> int:
+        """Return a record to put in this one's place. A copy of it would show nothing."""
+        start = (self._chosen.index(index) + RECORDS // 2) % len(self._chosen)
+        others = self._chosen[start:] + self._chosen[:start]
+        return next((n for n in others if self._prints[n] != self._prints[index]), others[0])
 
     def _judge(self, layouts: dict[int, Layout]) -> tuple[dict[int, Layout], list[_Trial]]:
         """Return the best layouts, and the trials in which other records changed."""

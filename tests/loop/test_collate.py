@@ -12,7 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset, default_collate, get_worker_info
 
 from fsdp_dp import UnsupportedModelError
-from fsdp_dp.following import isolation
+from fsdp_dp.following import isolation, trials
+from fsdp_dp.following.batching import Batching
+from fsdp_dp.following.collate import Layout
 from tests.loop.test_padding import Tagger, labelled, next_tokens, padder, texts
 from tests.support import reference, steps
 from tests.support.steps import SOUND, Run, table
@@ -341,3 +343,12 @@ def test_offsets_are_not_taken_for_mixing():
     run = Run(texts(), lambda: nn.EmbeddingBag(20, 4), collate_fn=collate)
     run.train(lambda m, ids, offsets: m(ids, offsets).square().mean(), 3)
     assert run.record["sampler"] == "poisson"
+
+
+def test_the_layout_of_pairs_is_found_among_repeated_records():
+    def collate(records):
+        return torch.stack(records).transpose(0, 1).flatten(0, 1)
+
+    data = list(torch.arange(24.0).view(3, 2, 4)) * 8
+    found = trials.study(Batching(data, collate), range(24), {0: (48, 4)}, 0)
+    assert found.layouts == {0: Layout(0, 2, interleaved=True)}
