@@ -148,6 +148,15 @@ def test_each_way_to_write_a_preference_gives_two_whole_chats(read, row):
     assert list(read("a.jsonl", [row], "task=dpo").train) == [expected]
 
 
+def test_pairs_are_all_chats_or_all_texts(read):
+    found = read("a.csv", "system,prompt,chosen,rejected\nHush.,a,b,c\n,a,b,c", "task=dpo")
+    assert all("messages" in pair["chosen"] for pair in found.train)
+    assert "duplicates" not in said(found)
+    rows = [{"prompt": prompt, "chosen": "Yes", "rejected": "No"} for prompt in ("Well?", [ASKED])]
+    with pytest.raises(JobError, match="line 2: some pairs are chats"):
+        read("a.jsonl", rows, "task=dpo")
+
+
 def test_tags_are_lists_or_words_and_match_their_tokens(read):
     rows = [
         {"tokens": ["Ann", 7], "ner_tags": [0, 1]},

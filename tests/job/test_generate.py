@@ -118,6 +118,18 @@ def test_prompts_get_the_answers_that_were_learnt(pool, tmp_path, kind, layout, 
 
 
 @slow
+def test_a_run_on_pairs_of_chats_is_prompted_with_chats(pool, tmp_path):
+    pairs = [{"chosen": chat(row)["messages"], "rejected": "no"} | completion(row) for row in ROWS]
+    write_rows(tmp_path / "train.jsonl", pairs * 8)
+    given = "task=dpo", "train.steps=1", "data.max_length=48", "model.width=8", "model.layers=1"
+    pool.run(1, run_job, tmp_path, "quickstart", *LEARN, *given)
+    (tmp_path / "prompts.txt").write_text("Why?")
+    pool.run(1, generate, tmp_path, prompts="prompts.txt")
+    (row,) = rows_in(tmp_path / "out/synthetic.jsonl")
+    assert row["messages"][0] == {"role": "user", "content": "Why?"}
+
+
+@slow
 def test_an_answer_ends_where_the_chat_template_ends_it(pool, tmp_path):
     save_pretrained("llama", tmp_path / "base")
     (tmp_path / "base/chat_template.jinja").write_text(

@@ -56,7 +56,9 @@ class Fields:
             record["text"] = record["text"].strip()
         if "tags" in record and not 0 < len(record["tags"]) == len(record["tokens"]):
             raise JobError(f"{row.location}: it needs one tag for each token, and at least one")
-        return _as_pair(record, row.location) if "chosen" in record else record
+        if "chosen" not in record:
+            return record
+        return _as_pair(record, row.location, has_system="system" in row.values)
 
     def _with_prompt(self, row: Row) -> Record:
         """Return the row's fields, with one prompt in place of a template's columns."""
@@ -121,10 +123,10 @@ def _each(check: Callable[[Any, str], Any], value: Any, location: str) -> list[A
     return [check(entry, f"{location}, entry {number}") for number, entry in enumerate(value, 1)]
 
 
-def _as_pair(record: Record, location: str) -> Record:
+def _as_pair(record: Record, location: str, has_system: bool) -> Record:
     """Return a preference with each side as a whole record: a text, a completion or a chat."""
     prompt, answers = record.pop("prompt", None), [record["chosen"], record["rejected"]]
-    is_chat = any(isinstance(part, list) for part in (prompt, *answers)) or "system" in record
+    is_chat = any(isinstance(part, list) for part in (prompt, *answers)) or has_system
     for side, answer in zip(("chosen", "rejected"), answers, strict=True):
         if not is_chat:
             record[side] = {"prompt": prompt, "completion": answer} if prompt else {"text": answer}

@@ -26,6 +26,7 @@ class Records:
 
     def __init__(self, config: Config) -> None:
         self.config, self._layout = config, layouts.Keys()
+        self._of_chats: bool | None = None  # whether the pairs are
         try:
             self._read_all(config)
         except MissingColumn as error:
@@ -34,6 +35,9 @@ class Records:
                 raise
             self.config, self._layout = found
             self._read_all(self.config)
+        if config.task == "dpo":  # so that `generate` prompts the model as it is trained
+            column = {"messages_column": "messages" if self._of_chats else None}
+            self.config = config.model_copy(update={"data": config.data.model_copy(update=column)})
 
     def _read_all(self, config: Config) -> None:
         self.train, self.held_out, self._repeats = Store(), Store(), Repeats()
@@ -54,7 +58,8 @@ class Records:
             self.train.append(record)
             whole.update(own)
             ids = {k: v for k, v in row.values.items() if k.startswith(ID) and not is_empty(v)}
-            self._repeats.note(own, {key.removeprefix(ID): value for key, value in ids.items()})
+            ids = {key.removeprefix(ID): value for key, value in ids.items()}
+            self._repeats.note(_hash(own, record.get("system"), record.get("tools")), ids)
         for record, _ in self._read(config, data.eval_path, True) if data.eval_path else ():
             self.held_out.append(record)
         self.digest = whole.hexdigest()  # of the training records in order, and as private
@@ -96,12 +101,24 @@ class Records:
         for row in sources.read(source, reading):
             if record := fields.record(row):
                 found = True
+                if "chosen" in record:
+                    self._require_one_form(record, row.location)
                 yield record, row
         if not found:
             raise JobError(f"{source} holds no record")
         for key in columns.keys() - reading.seen:
             if key.startswith("{"):
                 raise reading.missing(key, (), source)
+
+    def _require_one_form(self, pair: Record, location: str) -> None:
+        """The form shows in synthetic data, so no single record may decide it."""
+        is_chat = "messages" in pair["chosen"]
+        if self._of_chats not in (None, is_chat):
+            raise JobError(
+                f"{location}: some pairs are chats, and some plain texts; write all in one form, "
+                "and give all or none a system column"
+            )
+        self._of_chats = is_chat
 
 
 def _digest(record: Record) -> bytes:
