@@ -139,7 +139,7 @@ class Spending:
             self._require_room("max_epsilon", epsilon_after(sigma, 1), 1)
             steps = bisect.bisect(range(1, steps), limit, key=lambda n: epsilon_after(sigma, n))
         their_steps = sum(run["steps"] for run in others.values())
-        account = self._account and str(self._account)
+        account = str(self._account) if self._account else None
         return RunPlan(name, steps, sigma, their_steps, account, self._earlier)
 
     def _require_room(self, key: str, spent: float, share: float) -> None:
