@@ -128,3 +128,18 @@ def test_records_cut_before_their_answer_stop_a_job_or_leave_its_loss_alone(pool
     with pytest.raises(RankFailed, match=r"13 of the 24 .* raise data\.max_length"):
         pool.run(2, run_job, tmp_path, "quickstart", "data.path=most.jsonl", "output_dir=other")
     assert not (tmp_path / "other/metrics.jsonl").read_text()
+
+
+def test_messages_that_the_template_drops_are_counted(tmp_path):
+    save_pretrained("llama", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}{{ m.content | trim }} {% endfor %}"
+    )
+    turns = [{"role": "user", "content": " w6"}, {"role": "assistant", "content": "w7"}]
+    for name in "causal_lm", "dpo":
+        keys = f"model.name={tmp_path}", "data.path=x", f"task={name}"
+        record = {"messages": turns, "chosen": {}, "rejected": {}}
+        found = load_task(load_config("smollm2-lora", keys), None).remarks(
+            [record, record | {"system": "w8"}]
+        )
+        assert +found == {"with text that the chat template drops": 1}

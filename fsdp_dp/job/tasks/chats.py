@@ -9,6 +9,8 @@ from fsdp_dp.job.data.fields import Record
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.tasks.tokens import Bytes
 
+DROPPED = "with text that the chat template drops"
+
 
 class Chats:
     def __init__(self, tokens: Bytes, most_turns: int) -> None:
@@ -31,6 +33,16 @@ class Chats:
             if len(turns) > self._most_turns:  # the rest is cut off in any case
                 break
         return turns
+
+    def drops_text(self, record: Record) -> bool:
+        """Tell whether the template leaves some out, as many do for roles that they do not know."""
+        messages, tools = self._for_the_template(record)
+        answers = [n for n, own in enumerate(messages[: self._most_turns]) if n and is_learnt(own)]
+        if not answers:
+            return False
+        text = self._tokens.chat(read := messages[: answers[-1] + 1], False, tools)
+        # A tool's result may be written as JSON.
+        return any(own["content"].strip() not in text for own in read if own["role"] != "tool")
 
     def _for_the_template(self, record: Record) -> tuple[list[Message], list[Any] | None]:
         messages, tools, system = record["messages"], record.get("tools"), record.get("system")

@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 
 from fsdp_dp.job.data.fields import Record
+from fsdp_dp.job.tasks.chats import DROPPED
 from fsdp_dp.job.tasks.task import REFERENCE, UNANSWERED, Batch
 from fsdp_dp.job.tasks.texts import CausalModelling
 
@@ -24,7 +25,9 @@ class Preferences(CausalModelling):
         found: Counter[str] = Counter()
         for record in records:
             sides = _sides([record])
-            found[self._cut] += super().remarks(sides)[self._cut] > 0
+            of_sides = super().remarks(sides)
+            for remark in self._cut, DROPPED:
+                found[remark] += of_sides[remark] > 0
             chosen, rejected = super().collate(sides)[1]
             found[UNANSWERED] += chosen.equal(rejected) and record["chosen"] != record["rejected"]
         return found

@@ -12,7 +12,7 @@ from fsdp_dp.clipping.checks import padding
 from fsdp_dp.job.data.fields import Record
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import BYTE_TRANSFORMER, Config
-from fsdp_dp.job.tasks.chats import Chats
+from fsdp_dp.job.tasks.chats import DROPPED, Chats
 from fsdp_dp.job.tasks.task import IGNORED, UNANSWERED, Batch
 from fsdp_dp.job.tasks.tokens import load_tokenizer
 
@@ -103,6 +103,7 @@ class CausalModelling(_TextTask):
         for _, wanted in map(self._encode, records):
             found[self._cut] += len(wanted) > self._length + 1
             found[UNANSWERED] += set(wanted[: self._length + 1]) == {IGNORED}
+        found[DROPPED] = sum(self._chats.drops_text(own) for own in records if "messages" in own)
         return found
 
     def _encode(self, record: Record) -> tuple[list[int], list[int]]:
