@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         StepNoise,
     )
 
+    from fsdp_dp.averaging import WeightAverage
     from fsdp_dp.clipping.rules.custom import register_rule
     from fsdp_dp.compat.batches import BatchMemoryManager
     from fsdp_dp.compat.validator import ModuleValidator
@@ -47,6 +48,7 @@ __all__ = [
     "StepGradClip",
     "StepNoise",
     "UnsupportedModelError",
+    "WeightAverage",
     "classification_loss",
     "language_model_loss",
     "register_rule",
@@ -68,6 +70,7 @@ _HOMES = {
     "classification_loss": "fsdp_dp.losses",
     "language_model_loss": "fsdp_dp.losses",
     "register_rule": "fsdp_dp.clipping.rules.custom",
+    "WeightAverage": "fsdp_dp.averaging",
     "verify": "fsdp_dp.verification",
     "ExponentialGradClip": "opacus.schedulers",
     "ExponentialNoise": "opacus.schedulers",

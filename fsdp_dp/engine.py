@@ -6,6 +6,7 @@ ranks; `mechanism` adds `privacy.noise` and has `privacy.accounting` charge the 
 calls the user's optimizer.
 """
 
+import array
 import dataclasses
 import inspect
 import os
@@ -53,9 +54,10 @@ from fsdp_dp.privacy.accounting.account import SEEDED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.keys import EngineKey
+from fsdp_dp.privacy.noise.banded import best_coefficients
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.reseed import reseed_generators
-from fsdp_dp.privacy.sampling.epochs import Epochs, read_loader, selection
+from fsdp_dp.privacy.sampling.epochs import Epochs, read_loader, selection, with_bands
 from fsdp_dp.privacy.sampling.lengths import read_lengths
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.privacy.sampling.samplers import FixedSampler, PoissonSampler
@@ -140,6 +142,8 @@ class PrivacyEngine:
         max_clipbound: float | None = None,
         unclipped_num_std: float | None = None,
         check_loop: bool = True,
+        bands: int = 1,
+        steps: int | None = None,
         **unknown: Any,
     ) -> tuple[Any, ...]:
         """Return (module, optimizer, criterion, data_loader) for private training.
@@ -195,6 +199,9 @@ class PrivacyEngine:
                 twentieth of the batch size, and at least twice the noise multiplier.
             check_loop: With False, trust the collate function, the loop and the loss to keep the
                 examples apart. The privacy record then says that ε was not checked.
+            bands: Above 1, correlate the noise of so many steps in a row, and draw from as many
+                groups in turn. Each rank keeps its slices of the last `bands` − 1 noises.
+            steps: With `bands`, the length of training, for which that noise is made the least.
         """
         missing.refuse_keywords("make_private", unknown)
         axes, wrapper = Axes(check.flag("batch_first", batch_first)), module
@@ -210,6 +217,8 @@ class PrivacyEngine:
         sampling = poisson_sampling, sample_rate, user_ids, max_records_per_user
         layout, data_loader, epochs = _examine(module, data_loader, *sampling)
         check.flag("check_loop", check_loop)
+        epochs = with_bands(epochs, bands)
+        coefficients = _coefficients(epochs.bands, steps, layout)
         records = len(cast(Sized, data_loader.dataset))
         lengths = read_lengths(lengths, max_physical_tokens, records, poisson_sampling)
         ledger = Ledger(
@@ -237,6 +246,7 @@ class PrivacyEngine:
             batch_size=epochs.batch_size,
             loss_reduction=check.choice("loss_reduction", loss_reduction, ("mean", "sum")),
             adaptive=clipping == "adaptive",
+            coefficients=coefficients,
             unclipped_num_std=unclipped_num_std,
         )
         ranks, account = layout.ranks, self._account
@@ -331,6 +341,7 @@ class PrivacyEngine:
         people = arguments.get("user_ids"), arguments.get("max_records_per_user")
         inner = stock_ddp.model_in(module)
         layout, _, epoch = _examine(inner, data_loader, poisson_sampling, sample_rate, *people)
+        epoch = with_bands(epoch, arguments.get("bands", 1))
         if isinstance(optimizer := arguments.get("optimizer"), Optimizer):
             adopt_account(optimizer.param_groups, self._account)
         setting = setting_for(inner, arguments.get("precision"), layout.sharded)
@@ -347,6 +358,7 @@ class PrivacyEngine:
             module=module,
             data_loader=data_loader,
             noise_multiplier=sigma,
+            steps=total,
             poisson_sampling=poisson_sampling,
             sample_rate=sample_rate,
             **arguments,
@@ -493,6 +505,18 @@ class PrivacyEngine:
             schedulers=[scheduler for scheduler in (*given, *more) if scheduler is not None],
             scaler=scaler,
         )
+
+
+def _coefficients(bands: int, steps: int | None, layout: Layout) -> tuple[float, ...]:
+    """Return the first rank's, as processors may round the search differently."""
+    steps = None if steps is None else check.count("steps", steps)
+    require_agreement(layout.ranks, {"bands": (bands, bands > 1 and steps)})
+    if bands == 1:
+        return (1.0,)
+    if steps is None:
+        raise ValueError("bands needs steps=, the length of training, to choose its noise")
+    own = array.array("d", best_coefficients(bands, steps))
+    return tuple(array.array("d", layout.ranks.first_ranks_bytes(own.tobytes())))
 
 
 def _examine(

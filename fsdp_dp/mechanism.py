@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy.accounting.account import Account
 from fsdp_dp.privacy.accounting.ledger import Ledger, Tally, different_draws
 from fsdp_dp.privacy.keys import Key
+from fsdp_dp.privacy.noise.banded import BandedNoise
 from fsdp_dp.privacy.noise.step_noise import Noise
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.sampling.matching import Epoch, Step
@@ -49,6 +51,7 @@ class Mechanism:
         self.layout, self.plan, self.ledger, model = recorder.layout, plan, ledger, recorder.model
         self._first_plan, self._style, self._noise_key = plan, style, noise_key
         self._accumulator = Accumulator(self.layout, precision, plan.batch_size)
+        self._bands = BandedNoise(plan.coefficients) if len(plan.coefficients) > 1 else None
         self.loss_scale = LossScale.of(precision)
         self._scalers_counts: list[tuple[float, float]] | None = None
         recorder.own_losses.mean = plan.loss_reduction == "mean"
@@ -145,8 +148,12 @@ class Mechanism:
         self._accumulator.clear_gradients()
         counted = scalers_counts is not None or (scale is not None and scale.dynamic)
         std = plan.gradient_noise_multiplier(counted) * plan.max_grad_norm
-        noise = Noise(self._noise_key, self.ledger.account.steps, std)
-        self._accumulator.release(noise.add_, plan.divisor, plan.max_grad_norm)
+        noise = Noise(self._noise_key, self.ledger.account.steps, 1.0 if self._bands else std)
+        add_noise: Any = noise.add_
+        if self._bands:
+            self._bands.begin_step(self.ledger.continues_cycle(step, tally))
+            add_noise = functools.partial(self._bands.add_, noise, std)
+        self._accumulator.release(add_noise, plan.divisor, plan.max_grad_norm)
         self.ledger.charge(step, plan, tally)
         if (sigma := plan.count_noise_multiplier) is not None:
             noised = noise.noised_count("votes", votes, sigma / 2)  # a vote is ±½

@@ -28,7 +28,17 @@ LAYERS = [
         "non_private",
         "optimizer",
     ),
-    *("criterion", "scaler", "losses", "explain", "checkpoint", "compat", "engine", "verification"),
+    *(
+        "criterion",
+        "scaler",
+        "losses",
+        "averaging",
+        "explain",
+        "checkpoint",
+        "compat",
+        "engine",
+        "verification",
+    ),
     *("integrations", "job"),
 ]
 

@@ -232,10 +232,13 @@ class DPStrategy(DDPStrategy):
                 "with poisson_sampling=False an epoch costs as much however short it is, so the "
                 "run would pass target_epsilon; drop limit_train_batches"
             )
-        if "target_epsilon" in arguments and not {"steps", "epochs"} & arguments.keys():
+        needs_end = "target_epsilon" in arguments or arguments.get("bands", 1) != 1
+        if needs_end and not {"steps", "epochs"} & arguments.keys():
             arguments["steps"] = trainer.estimated_stepping_batches
             if not 0 <= arguments["steps"] < math.inf:
-                raise ValueError("target_epsilon needs an end; set max_epochs or max_steps")
+                raise ValueError(
+                    "target_epsilon and bands need an end; set max_epochs or max_steps"
+                )
         _, optimizer, loader = common.make_private(
             self.engine,
             module=network,

@@ -33,6 +33,7 @@ class PrivacyArguments:
     max_records_per_user: int | None = _option(None, "The most records of a person in a draw.")
     clipping: str = _option("flat", "flat, per_block, per_layer, automatic or adaptive.")
     clipping_memory: str | None = _option(None, "Such as 20GiB, to spare checkpoints a pass.")
+    bands: int = _option(1, "Above 1, correlate the noise of so many steps in a row.")
     accountant: str = _option("prv", "prv, rdp or gdp.")
     noise_seed: int | None = _option(None, "For experiments: derive the key from this number.")
     check_loop: bool = _option(True, "With False, trust the collator and the loss, and say so.")

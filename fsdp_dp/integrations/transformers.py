@@ -260,7 +260,6 @@ class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
         noise: dict[str, Any] = {"noise_multiplier": privacy.noise_multiplier}
         if privacy.target_epsilon is not None:
             noise = {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.target_delta}
-            noise["steps"] = max_steps
         if (privacy.max_records_per_user or 0) > (self._most_records() or math.inf):
             raise ValueError(
                 f"a person's {privacy.max_records_per_user} records must fit on a device at once; "
@@ -285,6 +284,8 @@ class DPTrainer(EvaluatingTrainer, LoggingTrainer, SavingTrainer):
             max_physical_tokens=privacy.max_physical_tokens,
             user_ids=self._user_ids,
             max_records_per_user=privacy.max_records_per_user,
+            bands=privacy.bands,
+            steps=max_steps,
             check_loop=privacy.check_loop,
             **noise,
         )

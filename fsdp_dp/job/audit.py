@@ -14,6 +14,7 @@ from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import AuditSettings
 from fsdp_dp.parallel import gather
 from fsdp_dp.privacy.accounting.audit import lower_bound
+from fsdp_dp.privacy.noise.banded import best_coefficients
 
 _BOUND = 0.5
 _HEIGHT = 64.0  # of a canary's gradient in each of its coordinates: far above the bound
@@ -68,6 +69,8 @@ def audit(settings: AuditSettings, device: torch.device) -> Finding:
         noise_multiplier=settings.noise_multiplier,
         max_grad_norm=_BOUND,
         max_physical_batch_size=8192,
+        bands=settings.bands,
+        steps=settings.steps,
     )
     steps: list[Tensor] = []
     while len(steps) < settings.steps:
@@ -86,6 +89,7 @@ def audit(settings: AuditSettings, device: torch.device) -> Finding:
         sums[:, 1::2],
         sigma=settings.noise_multiplier,
         rate=settings.sample_rate,
+        coefficients=best_coefficients(settings.bands, settings.steps),
         delta=settings.delta,
         confidence=settings.confidence,
     )
@@ -99,7 +103,8 @@ def report_audit(settings: AuditSettings, device: torch.device) -> None:
         print(
             f"{settings.canaries} canaries on {dist.get_world_size()} x {device.type}, "
             f"{settings.strategy}, {settings.precision}: {settings.steps} steps at sample rate "
-            f"{settings.sample_rate:g}, noise multiplier {settings.noise_multiplier:g}\n"
+            f"{settings.sample_rate:g}, noise multiplier {settings.noise_multiplier:g}"
+            f"{f', {settings.bands} bands' * (settings.bands > 1)}\n"
             f"reported epsilon:    {reported:.3f} at delta = {settings.delta:g}\n"
             f"audited lower bound: {found:.3f} with {100 * settings.confidence:g}% confidence",
             flush=True,

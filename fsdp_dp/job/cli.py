@@ -152,6 +152,7 @@ _CALCULATOR = {
     "data-size": "the number of records",
     "steps": "optimizer steps",
     "epochs": "in place of --steps",
+    "bands": "for correlated noise",
 }
 
 _GENERATE = {
@@ -173,6 +174,7 @@ _AUDIT = {
     "noise-multiplier": "default: 1.5",
     "sample-rate": "default: 0.5",
     "steps": "default: 4",
+    "bands": "for correlated noise; the rate is then 1/X, and the steps X",
     "canaries": "half of them are trained on (default: 200000)",
     "delta": "default: 0.001",
     "confidence": "default: 0.95",

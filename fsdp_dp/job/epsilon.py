@@ -9,7 +9,7 @@ from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.record_files import read_record
 from fsdp_dp.privacy.accounting import accountants, record
-from fsdp_dp.privacy.accounting.history import Gaussian, History
+from fsdp_dp.privacy.accounting.history import History, sampled
 
 
 def recompute(path: Path, delta: float | None, accountant: str | None, twice: bool) -> bool:
@@ -44,13 +44,15 @@ def calculate(given: argparse.Namespace) -> None:
         if steps is None:
             steps = math.ceil(check.positive("--epochs", given.epochs) / rate * (1 - 1e-12))
         steps, sigma = check.count("--steps", steps), given.noise_multiplier
+        bands = 1 if given.bands is None else check.count("--bands", given.bands)
+        check.rate("--bands times the sample rate", round(bands * rate, 9) or rate)
         if sigma is None:
             target = check.positive("--target-epsilon", given.target_epsilon)
             exact = accountants.calibrate(
-                target, delta, accountant, lambda sigma: {Gaussian(sigma, rate): steps}
+                target, delta, accountant, lambda sigma: sampled(sigma, rate, steps, bands)
             )
             sigma = rounded_up(exact, 5)
-        history = {Gaussian(check.non_negative("--noise-multiplier", sigma), rate): steps}
+        history = sampled(check.non_negative("--noise-multiplier", sigma), rate, steps, bands)
     except ValueError as error:
         raise JobError(str(error)) from None
     print(f"noise multiplier = {sigma:g}, sample rate = {rate:g}, steps = {steps}")

@@ -1,5 +1,7 @@
-"""What a job trains and evaluates on: its records, with canaries or a pair's reference."""
+"""What a job trains and evaluates on: its records, with canaries, views or a pair's reference."""
 
+import hashlib
+import secrets
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from fsdp_dp.job.data.records import Records
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.evaluation import losses_by_record
 from fsdp_dp.job.loss import JobLoss
-from fsdp_dp.job.tasks.task import REFERENCE, Task
+from fsdp_dp.job.schema import Config
+from fsdp_dp.job.tasks.task import REFERENCE, VIEWS, Task
 
 
 class Feed:
@@ -28,6 +31,9 @@ class Feed:
         if self._config.task == "dpo":
             sides = self.train, self.held_out
             self.train, self.held_out = (_Pairs(own, self._losses(own)) for own in sides)
+        train = self._config.train
+        if train.views > 1 or train.flip or train.shift:
+            self.train = _Views(self.train, self._config)
         if count := self._config.privacy.canaries:
             self._canaries = canaries.Canaries(count, seed)
             if task.remarks(self._canaries.secrets).total():
@@ -36,6 +42,10 @@ class Feed:
             self.train = ConcatDataset([self.train, self._canaries.records()])  # type: ignore[list-item]
             if self.owners:
                 self.owners += range(records.units, records.units + count)
+
+    def begin_step(self, done: int) -> None:
+        if isinstance(self.train, _Views):
+            self.train.step = done
 
     def memorisation(self) -> dict[str, Any] | None:
         """Return what the trained model shows of the canaries. All ranks call this together."""
@@ -46,6 +56,29 @@ class Feed:
 
     def _losses(self, records: Any) -> np.ndarray:
         return losses_by_record(*self._measuring, records, self._at_once)
+
+
+class _Views:
+    """Chooses each view's flip and shifts by the step and the record, and so alike in any layout.
+
+    Like dropout's masks, they must be secret: one more record gives the later ones other views.
+    """
+
+    def __init__(self, records: Any, config: Config) -> None:
+        self._records, self._train, self.step = records, config.train, 0
+        self._key = secrets.randbits(256) if config.seed is None else config.seed
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Record:
+        train, stream = (
+            self._train,
+            hashlib.shake_128(f"views {self._key} {self.step} {index}".encode()),
+        )
+        words = np.frombuffer(stream.digest(12 * train.views), "<u4").reshape(-1, 3)
+        choices = words % (1 + train.flip, 2 * train.shift + 1, 2 * train.shift + 1)
+        return self._records[index] | {VIEWS: (choices - (0, train.shift, train.shift)).tolist()}
 
 
 class _Pairs:

@@ -26,6 +26,7 @@ class JobLoss:
     def __init__(self, config: Config, model: Model, device: torch.device) -> None:
         self._model, self._device = model, device
         self._beta = config.train.dpo_beta if config.task == "dpo" else 0.0
+        self._rows = config.rows_per_record
         self._untried = may_be_chunked(config, model)
         self._chunked: losses.ChunkedLoss | None = None
         self._remarks: list[str] = []
@@ -56,8 +57,8 @@ class JobLoss:
     def counts(self, batch: Batch) -> tuple[int, int]:
         """Return the number of records, and of those that have a loss."""
         targets = plain(batch[1])
-        if self._beta:
-            return len(targets) // 2, len(targets) // 2
+        if self._rows > 1:  # a pair or an image always has
+            return len(targets) // self._rows, len(targets) // self._rows
         return len(targets), int((targets != IGNORED)[..., None].flatten(1).any(1).sum())
 
     def totals(self, batch: Batch) -> Tensor:

@@ -48,6 +48,7 @@ class Memory:
         model = Model(config, weights=False)
         module, blocks = model.module, list(find_blocks(model.module))
         self.total, self.trained = _count(module), _count(module, trained=True)
+        self.bytes_per_band = 4 * self.trained / ranks
         self._weights: float = self.total * self._stored
         if bits := config.model.quantization:
             spared = self._stored - quantization.BYTES[bits]
@@ -66,17 +67,19 @@ class Memory:
     def parts(self, most: int) -> dict[str, float]:
         """Return the bytes at the peak by kind, if a micro-batch has at `most` so many records."""
         config, train, records = self._config, self._config.train, min(most, self.largest_share)
-        rows = 2 if config.task == "dpo" else 1  # of a record
+        rows = config.rows_per_record
         if tokens := train.max_physical_tokens:
             records = min(records, max(tokens // (rows * config.data.max_length), 1))
         moments = 2 if train.optimizer == "adamw" else int(train.momentum > 0)
         lasting = {
             "weights": self._weights / self._shards,
             "optimizer": self.trained * self._stored * moments / self._shards,
+            "average of the weights": self.trained * 4 * bool(train.ema) / self._shards,
         }
+        buffers = {"earlier steps' noise": (config.privacy.bands - 1) * self.bytes_per_band}
         phases = self._phases(records * rows, split=records < self.largest_share)
         worst = max(phases, key=lambda phase: sum(phase.values()))
-        parts = worst if config.parallel.cpu_offload else lasting | worst
+        parts = (worst if config.parallel.cpu_offload else lasting | worst) | buffers
         return {name.format(records): size for name, size in parts.items() if size}
 
     def most_records(self, capacity: float) -> int:

@@ -1,16 +1,17 @@
 """`fsdp-dp plan`: a job's noise, steps, ε and memory, without its weights and without training."""
 
-from collections import Counter
+import math
 
 from fsdp_dp.figures import rounded_up
-from fsdp_dp.job.data.records import Records
+from fsdp_dp.job.advice import Advice
+from fsdp_dp.job.data.records import Records, require_room_for_bands
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.launcher import rank_count
 from fsdp_dp.job.memory import Memory, capacity_here, image_shape, in_words
 from fsdp_dp.job.schema import Config
 from fsdp_dp.job.spending import Spending
 from fsdp_dp.privacy.accounting import accountants
-from fsdp_dp.privacy.accounting.history import Gaussian
+from fsdp_dp.privacy.accounting.history import sampled
 
 
 def print_plan(config: Config, units: int | None, nodes: int, capacity: float | None) -> None:
@@ -23,7 +24,7 @@ def print_plan(config: Config, units: int | None, nodes: int, capacity: float | 
         units, image, digest = records.units, image_shape(config, records), records.digest
     elif units < config.train.batch_size:
         raise JobError(f"--records must be at least train.batch_size, {config.train.batch_size}")
-    _print_privacy(config, units, digest)
+    advice, steps = _print_privacy(config, units, digest), config.train.total_steps(units)
     per_node = rank_count(config.nproc)
     memory = Memory(config, units, per_node * nodes, per_node, image)
     print(f"parameters: {memory.total:,}, of which {memory.trained:,} are trained")
@@ -40,19 +41,24 @@ def print_plan(config: Config, units: int | None, nodes: int, capacity: float | 
         print(f"  {in_words(size):>10}  {name}")
     if memory.obstacle:
         print(f"That leaves out the activations, as the model needs real values: {memory.obstacle}")
+    if advice is not None:
+        print(*advice.on_batches(steps), advice.on_bands(steps, memory.bytes_per_band), sep="\n")
 
 
-def _print_privacy(config: Config, units: int, digest: str | None) -> None:
+def _print_privacy(config: Config, units: int, digest: str | None) -> Advice | None:
     privacy, steps = config.privacy, config.train.total_steps(units)
     units += privacy.canaries or 0
+    require_room_for_bands(config, units)
     plan, before = Spending(config, units, digest).preview(steps)
     rate, sigma = config.train.batch_size / units, plan.noise_multiplier or privacy.noise_multiplier
     asked = privacy.delta, privacy.accountant
     if sigma is None:
         assert privacy.target_epsilon is not None
         target = privacy.target_epsilon
-        sigma = accountants.calibrate(target, *asked, lambda sigma: {Gaussian(sigma, rate): steps})
-    found = accountants.epsilon(before + Counter({Gaussian(sigma, rate): steps}), *asked)
+        sigma = accountants.calibrate(
+            target, *asked, lambda s: sampled(s, rate, steps, privacy.bands)
+        )
+    found = accountants.epsilon(before + sampled(sigma, rate, steps, privacy.bands), *asked)
     print(f"steps: {steps} ({steps * rate:.3g} epochs), at sample rate {rate:.6g}")
     print(f"noise multiplier (sigma): {rounded_up(sigma, 5):g}")
     unit = "user" if config.data.user_column else "record"
@@ -67,3 +73,6 @@ def _print_privacy(config: Config, units: int, digest: str | None) -> None:
         print(
             f"delta is above one over the {units} {unit}s, so one may be exposed whole; lower it."
         )
+    spent = accountants.epsilon(before, *asked).value
+    is_private = spent < 0.99 * found.value < math.inf
+    return Advice(config, units, found.value, before) if is_private else None

@@ -175,6 +175,10 @@ class TrainConfig(_Section):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: NonNegative = 0.0
+    ema: Fraction | None = None  # the decay of the average that is evaluated and exported
+    views: Count = 1  # of an image, whose gradients are averaged before the clip
+    flip: bool = False  # these two make each view at random
+    shift: Annotated[int, Field(ge=0)] = 0  # pixels at most, along each axis
     dpo_beta: Positive = 0.1  # how firmly the task dpo holds the model to where it began
     eval_every: Count | None = None  # steps; the first and the last are evaluated in any case
     activation_checkpointing: bool = False
@@ -202,6 +206,7 @@ class PrivacyConfig(_Section):
     clipping: Literal["flat", "per_block", "per_layer", "automatic", "adaptive"] = "flat"
     accountant: Literal["prv", "rdp", "gdp"] = "prv"
     max_epsilon: Positive | None = None  # a hard budget: training ends before it is passed
+    bands: Count = 1  # steps whose noise is correlated
     account: Text | None = None  # a file in which several runs add up their ε
     runs: Count | None = None  # that share target_epsilon in that account
     canaries: Annotated[int, Field(ge=2, le=100_000)] | None = None  # secrets, to test memorisation
@@ -317,6 +322,11 @@ class Config(_Section):
         return folder / "model" if (folder / "model").is_dir() else folder
 
     @property
+    def rows_per_record(self) -> int:
+        """In a batch for training."""
+        return 2 if self.task == "dpo" else self.train.views
+
+    @property
     def classifies(self) -> bool:
         return self.task.endswith("classification")
 
@@ -352,6 +362,9 @@ class Config(_Section):
             raise ValueError(
                 f"model.name {name} is for task {' or '.join(tasks)}, with no lora or tokenizer"
             )
+        augments = self.train.views > 1 or self.train.flip or self.train.shift
+        if augments and self.task != "image_classification":
+            raise ValueError("train.views, train.flip and train.shift are for images; drop them")
         if self.privacy.canaries and self.task != "causal_lm":
             raise ValueError("privacy.canaries are texts, for the task causal_lm; drop them")
         if data.prompt_template and not any(field.startswith("{") for field in self.columns):
@@ -404,10 +417,19 @@ class AuditSettings(_Section):
     noise_multiplier: Positive = 1.5
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
     steps: Count = 4
+    bands: Count = 1
     canaries: Annotated[int, Field(ge=2)] = 200_000
     delta: Fraction = 1e-3
     confidence: Fraction = 0.95
     seed: Seed | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_bands(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """One cycle in which each canary is drawn once shows the most."""
+        if not (bands := str(given.get("bands", ""))).isdecimal() or int(bands) < 2:
+            return given
+        return {"sample_rate": 1 / int(bands), "steps": int(bands)} | given
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:

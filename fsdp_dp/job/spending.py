@@ -25,8 +25,8 @@ from fsdp_dp.job.output import OutputDir, trained_on_same_data
 from fsdp_dp.job.record_files import read_record, write_record
 from fsdp_dp.job.schema import Config
 from fsdp_dp.privacy.accounting import accountants, record
-from fsdp_dp.privacy.accounting.account import SEEDED
-from fsdp_dp.privacy.accounting.history import Gaussian
+from fsdp_dp.privacy.accounting.account import CYCLIC, SEEDED
+from fsdp_dp.privacy.accounting.history import Gaussian, sampled
 
 _PLAN = "run.json"  # in the checkpoint's folder
 
@@ -125,15 +125,22 @@ class Spending:
 
         def epsilon_after(sigma: float, count: int) -> float:
             return accountants.epsilon(
-                before + Counter({Gaussian(sigma, rate): count}), *asked
+                before + sampled(sigma, rate, count, privacy.bands), *asked
             ).value
 
         if (sigma := privacy.noise_multiplier) is None:
             assert privacy.target_epsilon is not None
             self._require_room("target_epsilon", epsilon_after(1, 0), 0.99)
-            left = steps * max((privacy.runs or 1) - len(shared.keys() - self._earlier.keys()), 1)
+            left = (
+                -(-steps // privacy.bands)
+                * privacy.bands
+                * max((privacy.runs or 1) - len(shared.keys() - self._earlier.keys()), 1)
+            )
             sigma = accountants.calibrate_the_rest(
-                privacy.target_epsilon, *asked, before, lambda s: Counter({Gaussian(s, rate): left})
+                privacy.target_epsilon,
+                *asked,
+                before,
+                lambda s: sampled(s, rate, left, privacy.bands),
             )
         if (limit := privacy.max_epsilon) is not None and epsilon_after(sigma, steps) > limit:
             self._require_room("max_epsilon", epsilon_after(sigma, 1), 1)
@@ -153,13 +160,16 @@ class Spending:
             )
 
     def _as_planned(self, plan: RunPlan) -> Record:
-        config = self._config
+        config, bands = self._config, self._config.privacy.bands
+        charged = sampled(plan.noise_multiplier or 0, self._rate, plan.steps, bands)
         return {
+            "history": record.listed(charged),
+            "bands": bands,
             "version": record.FORMAT_VERSION,
             "unit": "user" if config.data.user_column else "record",
             "units": self._units,
             "max_records_per_user": config.data.max_records_per_user,
-            "sampler": "poisson",
+            "sampler": CYCLIC if bands > 1 else "poisson",
             "sample_rate": self._rate,
             "noise_multiplier": plan.noise_multiplier,
             "max_grad_norm": config.privacy.max_grad_norm,

@@ -1,5 +1,6 @@
 """One rank's part of the training job."""
 
+import contextlib
 import json
 import math
 import os
@@ -12,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fsdp_dp import BudgetExhaustedError, PrivacyEngine
+from fsdp_dp import BudgetExhaustedError, PrivacyEngine, WeightAverage
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.files import write_whole
 from fsdp_dp.job import canaries
-from fsdp_dp.job.data.records import Records
+from fsdp_dp.job.data.records import Records, require_room_for_bands
 from fsdp_dp.job.errors import JobError, Stopped
 from fsdp_dp.job.evaluation import evaluate, survey
 from fsdp_dp.job.feed import Feed
@@ -83,9 +84,11 @@ class Job:
         for remark in self.loss.examine(self.task):
             self.report.say(remark)
         units = records.units + (config.privacy.canaries or 0)
+        require_room_for_bands(config, units)
         self.spending = Spending(config, units, records.digest) if self.first else None
         self.plan: RunPlan = gathered(self.spending and self.spending.begin(output, self.steps))[0]
         self.engine, self.finished = _engine(config, self.plan), False
+        self.shortened = False  # by a resume
         self.done = self.saved = 0  # steps
 
     def prepare(self) -> None:
@@ -95,6 +98,7 @@ class Job:
         self.optimizer, self.criterion, self.loader = self._make_private(self.model.module)
         if config.train.compile and (mechanism := mechanism_behind(self.optimizer)):
             mechanism.compile_blocks()
+        self.average = config.train.ema and WeightAverage(self.optimizer, config.train.ema)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
 
     def close(self) -> None:
@@ -120,6 +124,7 @@ class Job:
             found = self.engine.load_checkpoint(self.output.checkpoint, **self._saved_objects())
             self.done = self.saved = found["step"]
             report.say(f"resumed after step {self.done}")
+            self._keep_to_the_planned_cycles()
         report.begin(self.done, self.plan.steps)
         if self.first and config.report_to:
             noise = {"privacy.noise_multiplier": self.optimizer.noise_multiplier}
@@ -141,6 +146,16 @@ class Job:
         if (dropped := self.optimizer.dropped_fraction) > 0:
             report.say(f"{dropped:.1%} of rank 0's examples were not finite, and added nothing")
         self._finish()
+
+    def _keep_to_the_planned_cycles(self) -> None:
+        """A resume begins a new cycle of bands, so the rest of the last is paid for and lost."""
+        bands, paid = self.config.privacy.bands, sum(n for *_, n in self.engine.accountant.history)
+        last = self.done + max(math.ceil(self.plan.steps / bands) - paid, 0) * bands
+        if bands > 1 and last < self.plan.steps:
+            self.report.say(
+                f"the resume begins a new cycle of bands, so the run ends after step {last}"
+            )
+            self.plan, self.shortened = self.plan._replace(steps=last), True
 
     def _describe_data(self) -> None:
         for line in self.records.summary():
@@ -180,7 +195,7 @@ class Job:
             if every and self.done % every == 0:
                 self._save()
             stop.check()
-        if self.done < self.steps:
+        if self.done < self.steps and not self.shortened:
             self.report.say(f"privacy.max_epsilon allows no step after step {self.done}")
 
     def batches(self) -> Iterator[Batch]:
@@ -193,6 +208,7 @@ class Job:
         If a signal stops it between two micro-batches, it has released nothing and is not charged,
         and a checkpoint holds the state from before it.
         """
+        self.feed.begin_step(self.done)
         before, losses = RandomState(self.device), _Losses(self.device)
         for inputs, targets in batches:
             self.optimizer.zero_grad()
@@ -211,7 +227,9 @@ class Job:
 
     def _evaluate(self, stop: StopRequest, last: bool = False) -> None:
         records = self.feed.held_out
-        if found := evaluate(self.loss, self.task, records, self.at_once, self.device, stop):
+        with self.average.applied() if self.average else contextlib.nullcontext():
+            found = evaluate(self.loss, self.task, records, self.at_once, self.device, stop)
+        if found:
             self.report.held_out(self.done, *found, last)
         if not last:
             stop.check()
@@ -224,6 +242,8 @@ class Job:
         return self.spending.total(self.plan, self._own_record())
 
     def _finish(self) -> None:
+        if self.average:
+            self.average.copy_to_model()
         output, say, memorised = self.output, self.report.say, self.feed.memorisation()
         if self.first:
             output.begin_model()
@@ -283,6 +303,8 @@ class Job:
             ),
             "max_grad_norm": privacy.max_grad_norm,
             "clipping": privacy.clipping,
+            "bands": privacy.bands,
+            "steps": self.steps,
             "clipping_memory": train.clipping_memory,
             "max_physical_batch_size": self.at_once,
             "lengths": lengths,
@@ -294,7 +316,7 @@ class Job:
             arguments["noise_multiplier"] = sigma
             return self.engine.make_private(**arguments)[1:]
         arguments |= {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.delta}
-        return self.engine.make_private_with_epsilon(steps=self.steps, **arguments)[1:]
+        return self.engine.make_private_with_epsilon(**arguments)[1:]
 
     def _rate_factor(self, done: int) -> float:
         """Rise linearly over the warm-up, then follow the schedule."""

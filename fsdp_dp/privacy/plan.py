@@ -18,6 +18,7 @@ class Plan:
     batch_size: float  # expected, over all ranks
     loss_reduction: str
     adaptive: bool = False
+    coefficients: tuple[float, ...] = (1.0,)  # of the noise, one for each band
     unclipped_num_std: float | None = None
 
     def __post_init__(self) -> None:

@@ -25,6 +25,7 @@ _NO_CLIPPING = 1e12  # as a bound
 _MOST_RECORDS = 16  # the step runs twice for each, at each bound
 _PAIRS = 5  # of records, whose gradients give the bounds
 _NOT_THE_USERS = {
+    *("bands", "steps"),
     *("noise_multiplier", "sample_rate", "max_physical_batch_size", "wrap_model"),
     *("user_ids", "max_records_per_user", "lengths", "max_physical_tokens"),
 }

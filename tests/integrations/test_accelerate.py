@@ -21,13 +21,14 @@ def accelerator_for(**options):
     return Accelerator(cpu=device().type == "cpu", step_scheduler_with_optimizer=False, **options)
 
 
-def train(strategy, precision, steps=f.STEPS, save=None, load=None, **people):
+def train(strategy, precision, steps=f.STEPS, save=None, load=None, private=None):
     from fsdp_dp.integrations.accelerate import prepare_private
 
     with f.as_under_torchrun():
         accelerator = accelerator_for(
             mixed_precision=precision or "no", gradient_accumulation_steps=f.PARTS
         )
+        people = "user_column" in (private or {})
         data = f.with_people() if people else f.records()
         model, engine = f.build().train(), PrivacyEngine(seed=f.SEED)
         model, optimizer, loader = prepare_private(
@@ -39,7 +40,7 @@ def train(strategy, precision, steps=f.STEPS, save=None, load=None, **people):
             shard=strategy == "fsdp",
             noise_multiplier=f.SIGMA,
             max_grad_norm=f.BOUND,
-            **people,
+            **private or {},
         )
         assert len(loader) == (2 if people else 3) * f.PARTS
         scheduler = accelerator.prepare(f.schedule(optimizer))

@@ -20,7 +20,7 @@ def in_trainer(folder, strategy, **options):
 
 
 def in_accelerate(_, strategy):
-    return test_accelerate.train(strategy, None, **PEOPLE)
+    return test_accelerate.train(strategy, None, private=PEOPLE)
 
 
 def in_lightning(folder, strategy):

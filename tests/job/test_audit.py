@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fsdp_dp import engine
 from fsdp_dp.clipping.styles import Flat
 from fsdp_dp.job.audit import audit
 from fsdp_dp.job.cli import main
@@ -15,11 +16,14 @@ from fsdp_dp.job.schema import AuditSettings
 from fsdp_dp.privacy.accounting import accountants
 from fsdp_dp.privacy.accounting.audit import lower_bound
 from fsdp_dp.privacy.accounting.history import Gaussian
+from fsdp_dp.privacy.noise.banded import best_coefficients
 from fsdp_dp.privacy.noise.runs import Run
 from fsdp_dp.privacy.noise.step_noise import Noise
+from fsdp_dp.privacy.sampling.samplers import PoissonSampler, draw
 from tests.support.commands import RANKS, run
 from tests.support.pool import device
 
+BANDED = {"bands": 32}
 INIT, ADD = Noise.__init__, Noise.add_
 
 
@@ -42,7 +46,7 @@ FAULTS = {
 def audit_with(fault=None, **settings):
     with pytest.MonkeyPatch.context() as patch:
         if fault:
-            patch.setattr(*FAULTS[fault])
+            patch.setattr(*(FAULTS | BANDED_FAULTS)[fault])
         found = audit(AuditSettings(seed=0, canaries=40_000, **settings), device())
     dist.barrier()
     return found
@@ -61,6 +65,28 @@ def test_the_real_mechanism_passes(pool, world, strategy, precision):
 def test_a_fault_is_caught(pool, fault):
     for found, reported in pool.run(2, audit_with, fault):
         assert found > 1.2 * reported
+
+
+def unnormalised(bands, steps):
+    found = np.array(best_coefficients(bands, steps))
+    return tuple(found / found[0])
+
+
+def plain_poisson(sampler, number):
+    return draw(sampler._key, number, sampler._epochs.data_size, sampler._epochs.sample_rate)
+
+
+BANDED_FAULTS = {
+    "plain Poisson draws": (PoissonSampler, "_draw", plain_poisson),
+    "unnormalised coefficients": (engine, "best_coefficients", unnormalised),
+}
+
+
+@pytest.mark.parametrize("fault", [None, *BANDED_FAULTS])
+def test_correlated_noise_passes_unless_it_has_a_fault(pool, fault):
+    found, reported = pool.run(2, audit_with, fault, **BANDED)[0]
+    print(fault, found, reported)
+    assert found > reported if fault else 0.5 * reported < found < reported
 
 
 def test_the_bound_holds_with_its_confidence():

@@ -61,6 +61,7 @@ def plain_loop(strategy, precision, build=build, **options):
         data_loader=DataLoader(records(), batch_size=2 * PER_DEVICE * PARTS),
         noise_multiplier=SIGMA,
         max_grad_norm=BOUND,
+        steps=STEPS,
         **options,
     )
     scheduler = schedule(optimizer)

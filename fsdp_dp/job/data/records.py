@@ -121,6 +121,14 @@ class Records:
         self._of_chats = is_chat
 
 
+def require_room_for_bands(config: Config, units: int) -> None:
+    if config.privacy.bands > (most := units // config.train.batch_size):
+        raise JobError(
+            f"each of the groups would hold less than a batch; set privacy.bands to {most} at "
+            "most, or lower train.batch_size"
+        )
+
+
 def _digest(record: Record) -> bytes:
     """Hash what a record says. Runs of format 1 resume by this, so it adds no field to theirs."""
     values = {key: value for key, value in record.items() if key not in ("system", "tools")}

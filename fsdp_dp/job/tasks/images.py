@@ -13,7 +13,7 @@ from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.model.build import loading
 from fsdp_dp.job.plugins import optional
 from fsdp_dp.job.schema import TANH_CNN, Config
-from fsdp_dp.job.tasks.task import Batch
+from fsdp_dp.job.tasks.task import VIEWS, Batch
 
 
 class ImageClassification:
@@ -31,8 +31,13 @@ class ImageClassification:
                 self._processor = kinds.AutoImageProcessor.from_pretrained(config.model.name)
 
     def collate(self, records: list[Record]) -> Batch:
-        pixels = torch.from_numpy(np.stack([self._pixels(record["image"]) for record in records]))
-        return {"pixel_values": pixels}, torch.tensor([record["label"] for record in records])
+        images, labels = [], []
+        for record in records:
+            pixels = self._pixels(record["image"])
+            views = [_view(pixels, *own) for own in record[VIEWS]] if VIEWS in record else [pixels]
+            images += views
+            labels += [record["label"]] * len(views)
+        return {"pixel_values": torch.from_numpy(np.stack(images))}, torch.tensor(labels)
 
     def remarks(self, records: list[Record]) -> Counter[str]:
         for record in records if self._processor is None else ():
@@ -59,3 +64,14 @@ class ImageClassification:
             return np.atleast_3d(image).transpose(2, 0, 1) / np.float32(255)
         picture = optional("PIL.Image", "reading images").fromarray(image).convert("RGB")
         return self._processor(picture, return_tensors="pt")["pixel_values"][0].numpy()
+
+
+def _view(pixels: np.ndarray, flipped: int, down: int, right: int) -> np.ndarray:
+    """Return the image mirrored and moved. Its edges are repeated where it has moved away."""
+    if pixels.ndim < 2:
+        raise JobError("train.views, train.flip and train.shift need images with two axes or more")
+    pixels = pixels[..., ::-1] if flipped else pixels
+    for axis, shift in ((-2, down), (-1, right)):
+        if shift:
+            pixels = pixels.take(np.arange(pixels.shape[axis]) - shift, axis, mode="clip")
+    return pixels

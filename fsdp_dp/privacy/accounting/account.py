@@ -13,6 +13,8 @@ from fsdp_dp.privacy.sampling.matching import Epoch
 
 FORMAT_VERSION = 1  # of `state`
 
+CYCLIC = "cyclic poisson"  # the sampler of steps with bands
+
 # What may weaken the guarantee. Once one holds, it holds for good.
 SEEDED = "seeded"
 UNKNOWN_BATCHES = "unknown batches"

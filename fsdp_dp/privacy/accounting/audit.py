@@ -12,10 +12,12 @@ they are under the claimed mechanism, and assume nothing about the noise's shape
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.signal import lfilter
+from scipy.special import expit, logsumexp
 from scipy.stats import beta, binom
 
 
@@ -27,22 +29,40 @@ def lower_bound(
     rate: float,
     delta: float,
     confidence: float,
+    coefficients: Sequence[float] = (1.0,),
 ) -> float:
     """Return a number that the true ε at `delta` exceeds, with probability `confidence` or more.
 
     `members` and `others` hold the released sums, as (steps, canaries), in units of the bound.
-    `sigma` and `rate`, the claimed ones, only sharpen the attack.
+    `sigma`, `rate` and the noise's `coefficients`, the claimed ones, only sharpen the attack.
     """
+    bands, steps = len(coefficients), len(members)
+    in_group = min(bands * rate, 1.0)
+    # Near the end, the steps that would hold the rest of a gradient's trace are missing.
+    squares = np.cumsum(np.square(coefficients))[np.arange(steps)[::-1].clip(max=bands - 1), None]
+
+    def traces(sums: np.ndarray) -> np.ndarray:
+        """Whiten the noise, and return what lies along the trace of each step's gradient."""
+        whitened = lfilter(coefficients, [1.0], sums, axis=0)
+        return lfilter(coefficients, [1.0], whitened[::-1], axis=0)[::-1]
 
     def likelihood(sums: np.ndarray) -> np.ndarray:
+        """Of a member in any group."""
+        each = math.log(in_group) + (traces(sums) - squares / 2) / sigma**2
         with np.errstate(divide="ignore"):
-            return np.logaddexp(np.log1p(-rate), math.log(rate) + (sums - 0.5) / sigma**2).sum(0)
+            each = np.logaddexp(np.log1p(-in_group), each)
+        return logsumexp([each[group::bands].sum(0) for group in range(bands)], axis=0)
+
+    def total(sums: np.ndarray) -> np.ndarray:
+        """Shows the members if they are drawn in steps whose noise is correlated."""
+        return traces(sums).sum(0)
 
     def spread(sums: np.ndarray) -> np.ndarray:
         """Shows the members if steps share their noise."""
         return np.ptp(sums, axis=0)
 
     attacks = [likelihood, spread] if len(members) > 1 else [likelihood]
+    attacks += [total] * (bands > 1)
     count = others.shape[1]
     ranks = np.unique(np.geomspace(1, max(count // 2, 1), 16).astype(int))
     risk = (1 - confidence) / (2 * len(attacks) * len(ranks))  # each of the bounds below may fail

@@ -19,20 +19,25 @@ History = Mapping[Gaussian, int]
 _MOST_KINDS = 256
 
 
+def sampled(sigma: float, rate: float, steps: int, bands: int = 1) -> Counter[Gaussian]:
+    """Return what so many steps in a row are charged. With `bands`, see Note [Bands]."""
+    return Counter({Gaussian(sigma, min(bands * rate, 1.0)): -(-steps // bands)})
+
+
 def condensed(history: History) -> tuple[History, bool]:
     """Return few kinds of steps that reveal no less than `history`, and whether they reveal more.
 
     No step may have σ = 0.
     """
-    sampled = {step: count for step, count in history.items() if step.rate < 1 and count}
-    kinds: History = sampled
+    drawn = {step: count for step, count in history.items() if step.rate < 1 and count}
+    kinds: History = drawn
     width = 2.0**-14
     while len(kinds) > _MOST_KINDS:
         kinds, width = _rounded(kinds, width), 2 * width
     # Steps with no sampling compose into one, exactly.
     total = sum(n / step.sigma / step.sigma for step, n in history.items() if step.rate == 1)
     whole = {Gaussian(total**-0.5, 1.0): 1} if total else {}
-    return {**kinds, **whole}, kinds is not sampled
+    return {**kinds, **whole}, kinds is not drawn
 
 
 def _rounded(history: History, width: float) -> History:

@@ -7,8 +7,9 @@ import warnings
 from collections import Counter
 from typing import NamedTuple
 
-from fsdp_dp.privacy.accounting.account import DROPPED, UNCHECKED, UNKNOWN_BATCHES, Account
+from fsdp_dp.privacy.accounting.account import CYCLIC, DROPPED, UNCHECKED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.accounting.budget import Budget
+from fsdp_dp.privacy.accounting.cycles import Cycles
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 from fsdp_dp.privacy.accounting.target import Target
 from fsdp_dp.privacy.plan import Plan
@@ -81,6 +82,8 @@ class Ledger:
         self.unfinished = epoch
         self.matcher = Matcher(sampled=self.epochs.sample_rate is not None)
         self._latest: MicroBatch | None = None  # of the latest step
+        bands, rate = self.epochs.bands, self.epochs.sample_rate
+        self._cycles = Cycles(bands, rate) if bands > 1 and rate is not None else None
 
     @property
     def mid_draw(self) -> bool:
@@ -132,6 +135,20 @@ class Ledger:
             batches=self._hash(repr(list(draws))),
         )
 
+    def continues_cycle(self, step: Step, total: Tally) -> bool:
+        """With bands, tell before each `charge` whether the noise may build on the last step's."""
+        assert self._cycles is not None
+        is_a_draw = not (total.unknown or total.dropped)
+        continues = self._cycles.begin(step.batches[0].number if is_a_draw else None)
+        if self._cycles.interrupted and is_a_draw:
+            warnings.warn(
+                "This step's draw does not follow the last step's, so its noise cancels none of "
+                "the earlier noise, and a new cycle of bands is charged. Train on each draw in turn, "
+                "and do not leave a loop that has read ahead.",
+                stacklevel=5,
+            )
+        return continues
+
     def charge(self, step: Step, plan: Plan, total: Tally) -> None:
         """Charge the step, or raise if it must not be released.
 
@@ -145,6 +162,8 @@ class Ledger:
             cost: History = {Gaussian(sigma, 1.0): total.copies**2}
         elif rate is not None and total.dropped:
             sampler, rate, cost = "unknown", None, {Gaussian(sigma, 1.0): 1}
+        elif self._cycles is not None:
+            sampler, cost = CYCLIC, self._cycles.cost(sigma)
         elif rate is not None:
             sampler, cost = "poisson", {Gaussian(sigma, rate): 1}
         else:
@@ -155,6 +174,7 @@ class Ledger:
             "sample_rate": rate,
             "noise_multiplier": sigma,
             "max_grad_norm": plan.max_grad_norm,
+            "bands": self.epochs.bands,
             "units": self.epochs.data_size,
         }
         users = self.epochs.users
@@ -166,6 +186,8 @@ class Ledger:
             self.target.count_step()
         for epoch in unpaid:
             epoch.paid_at = sigma
+        if self._cycles is not None and sampler == CYCLIC:
+            self._cycles.advance(used[0].number, sigma)
         if total.unknown:
             self.account.caveats.add(UNKNOWN_BATCHES)
         if total.dropped:

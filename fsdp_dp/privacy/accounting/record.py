@@ -8,6 +8,7 @@ from typing import Any
 from fsdp_dp import check
 from fsdp_dp.privacy.accounting import accountants
 from fsdp_dp.privacy.accounting.account import (
+    CYCLIC,
     DROPPED,
     ROUNDED,
     SEEDED,
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 
 _SETTINGS = (
     *("unit", "units", "max_records_per_user"),
-    *("sampler", "sample_rate", "noise_multiplier", "max_grad_norm"),
+    *("sampler", "bands", "sample_rate", "noise_multiplier", "max_grad_norm"),
 )
 
 NOTES = {
@@ -61,7 +62,7 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
         "epsilon_is_approximate": accountant == "gdp" or ROUNDED in account.caveats,
         "unit": account.unit,
         "units": settings.get("units"),
-        "adjacency": "add-or-remove" if sampler == "poisson" else "zero-out",
+        "adjacency": "add-or-remove" if sampler in ("poisson", CYCLIC) else "zero-out",
         "sampler": sampler,
         **{key: settings.get(key) for key in ("sample_rate", "noise_multiplier", "max_grad_norm")},
         "steps": account.steps,
@@ -74,12 +75,18 @@ def describe(account: Account, accountant: str, delta: float) -> dict[str, Any]:
         record["epsilon_is_checked"] = False
     if account.unit == "user":
         record["max_records_per_user"] = settings["max_records_per_user"]
-    if record["sample_rate"] is None or record["noise_multiplier"] is None:
-        record["history"] = [
-            {"noise_multiplier": sigma, "sample_rate": rate, "steps": count}
-            for (sigma, rate), count in account.history.items()
-        ]
+    if sampler == CYCLIC:
+        record["bands"] = settings.get("bands")
+    if sampler != "poisson" or None in (record["sample_rate"], record["noise_multiplier"]):
+        record["history"] = listed(account.history)
     return record
+
+
+def listed(history: History) -> list[dict[str, float]]:
+    return [
+        {"noise_multiplier": sigma, "sample_rate": rate, "steps": count}
+        for (sigma, rate), count in history.items()
+    ]
 
 
 def compose(runs: Mapping[str, Mapping[str, Any]], accountant: str, delta: float) -> dict[str, Any]:
@@ -98,8 +105,8 @@ def compose(runs: Mapping[str, Mapping[str, Any]], accountant: str, delta: float
     }
     account.load(account.state() | state)
     kept = ("version", "steps", "history", "notes", *_SETTINGS)
-    listed = {name: {key: run[key] for key in kept if key in run} for name, run in runs.items()}
-    return describe(account, accountant, delta) | {"runs": listed}
+    own = {name: {key: run[key] for key in kept if key in run} for name, run in runs.items()}
+    return describe(account, accountant, delta) | {"runs": own}
 
 
 def history_of_all(runs: Mapping[str, Mapping[str, Any]]) -> Counter[Gaussian]:

@@ -17,6 +17,8 @@ from fsdp_dp.privacy.accounting.record import history_of
 _FALSE_POSITIVE_RATES = (0.01, 0.001)
 _SAMPLERS = {
     "poisson": "Poisson: each {unit} is in each step independently, at the sample rate",
+    "cyclic poisson": "cyclic Poisson: each {unit} is in one group, and the steps draw from the "
+    "groups in turn, with correlated noise",
     "fixed": "the loader's own batches, charged with no amplification by sampling",
     "unknown": "batches of unknown origin, charged with no amplification by sampling",
     "mixed": "several, each step charged as it ran",
@@ -119,6 +121,8 @@ def _settings(
     yield f"Number of {words['units']}", stated("units")
     yield "Adjacency", record["adjacency"]
     yield "Sampler", _SAMPLERS[record["sampler"]].format(**words)
+    if "bands" in record:
+        yield "Groups (bands)", stated("bands")
     yield "Sample rate", stated("sample_rate")
     yield "Noise multiplier (σ)", stated("noise_multiplier")
     yield "Clipping bound (C)", stated("max_grad_norm")

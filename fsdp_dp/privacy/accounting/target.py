@@ -67,6 +67,7 @@ class Target:
             )
         return (
             "The engine has charged more than was planned: for another model, for a checkpoint's "
-            "steps, or for epochs of fixed batches that were left early or read out of turn. Load "
-            "a checkpoint before make_private_with_epsilon, finish each epoch, or raise the target"
+            "steps, or for cycles of bands or epochs of fixed batches that were left early or read "
+            "out of turn. Load a checkpoint before make_private_with_epsilon, finish each epoch, "
+            "or raise the target"
         )

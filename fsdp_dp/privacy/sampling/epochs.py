@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 from fsdp_dp import check
 from fsdp_dp.parallel.ranks import Ranks
-from fsdp_dp.privacy.accounting.history import Gaussian
+from fsdp_dp.privacy.accounting.history import Gaussian, sampled
 from fsdp_dp.privacy.sampling.users import Users
 
 
@@ -37,6 +37,7 @@ class Epochs:
     batch_size: float  # over all ranks
     batches: int
     sample_rate: float | None  # None where the loader keeps its own batches, as the rest describe
+    bands: int = 1  # the groups from which the draws come in turn. See Note [Bands].
     copies: int = 1  # how often the worst-placed example occurs in a pass, over all ranks
     copies_meet: bool = False  # whether those copies can fall into one batch
     order: object = None  # what must be equal on all ranks for `copies` to hold
@@ -57,7 +58,7 @@ class Epochs:
         """Return what the ledger will charge for so many steps, one for each batch."""
         if self.sample_rate is None:
             return Counter({Gaussian(sigma, 1.0): self.cost * -(-steps // self.batches)})
-        return Counter({Gaussian(sigma, self.sample_rate): steps})
+        return sampled(sigma, self.sample_rate, steps, self.bands)
 
 
 def read_loader(
@@ -108,6 +109,19 @@ def read_loader(
         order=(order, selection(loader.dataset)),
         generators=[g for g in (loader.generator, getattr(sampler, "generator", None)) if g],
     )
+
+
+def with_bands(epochs: Epochs, bands: int) -> Epochs:
+    if (bands := check.count("bands", bands)) == 1:
+        return epochs
+    if epochs.sample_rate is None:
+        raise ValueError("bands needs Poisson sampling; drop poisson_sampling=False")
+    if bands * epochs.sample_rate > 1 + 1e-9:
+        raise ValueError(
+            f"each of {bands} groups would hold less than a batch; set bands to "
+            f"{math.floor(1 / epochs.sample_rate + 1e-9)} at most, or lower the batch size"
+        )
+    return replace(epochs, bands=bands)
 
 
 def refuse_stream(dataset: Any) -> None:

@@ -46,6 +46,7 @@ class PoissonSampler:
     ) -> None:
         self._key, self._account, self._epochs, self._ranks = key, account, epochs, ranks
         self._lengths = lengths
+        self._groups = groups(key, epochs.data_size, epochs.bands) if epochs.bands > 1 else None
 
     def choose_order(self) -> None:
         return None
@@ -61,14 +62,21 @@ class PoissonSampler:
         return True
 
     def _share(self, number: int) -> Share:
-        assert self._epochs.sample_rate is not None
-        drawn = draw(self._key, number, self._epochs.data_size, self._epochs.sample_rate)
+        drawn = self._draw(number)
         rank, ranks = self._ranks.index, self._ranks.size
         largest, smallest = math.ceil(len(drawn) / ranks), len(drawn) // ranks
         if self._lengths is None:
             return Share(self._units(drawn[rank::ranks], number), largest, number, smallest)
         deal = self._lengths.deal(self._units(drawn, number), ranks)
         return Share(deal[rank], largest, number, smallest, deal)
+
+    def _draw(self, number: int) -> np.ndarray:
+        rate, bands = self._epochs.sample_rate, self._epochs.bands
+        assert rate is not None
+        if self._groups is None:
+            return draw(self._key, number, self._epochs.data_size, rate)
+        group = self._groups[number % bands]
+        return group[draw(self._key, number, len(group), min(bands * rate, 1.0))]
 
     def _units(self, drawn: np.ndarray, number: int) -> Units:
         users = self._epochs.users
@@ -104,6 +112,14 @@ class FixedSampler:
 
     def claim(self, number: int) -> bool:
         return True
+
+
+def groups(key: Key, data_size: int, count: int) -> list[np.ndarray]:
+    """Return the sorted indices in each of `count` groups. Each falls into one independently."""
+    words = np.frombuffer(key.derive("groups").stream(0).update(bytes(8 * data_size)), dtype="<u8")
+    chosen = (words % np.uint64(count)).astype(np.int64)
+    ends = np.bincount(chosen, minlength=count).cumsum()
+    return np.split(np.argsort(chosen, kind="stable"), ends[:-1])
 
 
 def draw(key: Key, number: int, data_size: int, rate: float) -> np.ndarray:
