@@ -30,7 +30,7 @@ class Advice:
     def on_batches(self, steps: int) -> Iterator[str]:
         """Compare batch sizes and lengths of training, with independent noise."""
         own, units = self._config.train.batch_size, self._units
-        enough = min(units, math.ceil(units * math.sqrt(self._epsilon / steps)))
+        enough = min(units, math.ceil(float(f"{units * math.sqrt(self._epsilon / steps):.2g}")))
         sizes = {min(size, units) for size in (max(own // 4, 1), own, 4 * own, enough)}
         rows = [(size, steps) for size in sorted(sizes)]
         rows += [(own, other) for other in (max(steps // 4, 1), 4 * steps) if other != steps]

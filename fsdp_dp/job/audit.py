@@ -73,14 +73,18 @@ def audit(settings: AuditSettings, device: torch.device) -> Finding:
         steps=settings.steps,
     )
     steps: list[Tensor] = []
+    drawn = torch.zeros(settings.steps, settings.canaries, device=device)
     while len(steps) < settings.steps:
         for batch in loader:
+            drawn[len(steps), batch.to(device)] = 1
             criterion(model(batch.to(device))).backward()
             optimizer.step()
             if not optimizer.accumulating:
                 steps.append(model.released() * optimizer.expected_batch_size / _BOUND)
             if len(steps) == settings.steps:
                 break
+    dist.all_reduce(drawn)
+    whole_groups = settings.bands > 1 and settings.bands * settings.sample_rate >= 1
     sums = torch.stack(steps).numpy()
     if not np.isfinite(sums).all() or not sums.any():
         raise JobError("the audit failed: the steps released no finite gradient to examine")
@@ -90,6 +94,7 @@ def audit(settings: AuditSettings, device: torch.device) -> Finding:
         sigma=settings.noise_multiplier,
         rate=settings.sample_rate,
         coefficients=best_coefficients(settings.bands, settings.steps),
+        drawn=drawn[:, 0::2].cpu().numpy() if whole_groups else None,
         delta=settings.delta,
         confidence=settings.confidence,
     )

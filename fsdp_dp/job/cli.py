@@ -174,7 +174,7 @@ _AUDIT = {
     "noise-multiplier": "default: 1.5",
     "sample-rate": "default: 0.5",
     "steps": "default: 4",
-    "bands": "for correlated noise; the rate is then 1/X, and the steps X",
+    "bands": "for correlated noise; the defaults are then the rate 1/X, 4X steps and noise 3",
     "canaries": "half of them are trained on (default: 200000)",
     "delta": "default: 0.001",
     "confidence": "default: 0.95",

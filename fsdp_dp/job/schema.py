@@ -426,10 +426,14 @@ class AuditSettings(_Section):
     @model_validator(mode="before")
     @classmethod
     def _fit_bands(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """One cycle in which each canary is drawn once shows the most."""
+        """A few cycles in which each group is drawn whole show the most."""
         if not (bands := str(given.get("bands", ""))).isdecimal() or int(bands) < 2:
             return given
-        return {"sample_rate": 1 / int(bands), "steps": int(bands)} | given
+        return {
+            "sample_rate": 1 / int(bands),
+            "steps": 4 * int(bands),
+            "noise_multiplier": 3,
+        } | given
 
     @model_validator(mode="after")
     def _check_precision(self) -> Self:

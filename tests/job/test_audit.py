@@ -23,7 +23,7 @@ from fsdp_dp.privacy.sampling.samplers import PoissonSampler, draw
 from tests.support.commands import RANKS, run
 from tests.support.pool import device
 
-BANDED = {"bands": 32}
+BANDED = {"bands": 16}
 INIT, ADD = Noise.__init__, Noise.add_
 
 
@@ -82,10 +82,10 @@ BANDED_FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [None, *BANDED_FAULTS])
 def test_correlated_noise_passes_unless_it_has_a_fault(pool, fault):
     found, reported = pool.run(2, audit_with, fault, **BANDED)[0]
-    print(fault, found, reported)
     assert found > reported if fault else 0.5 * reported < found < reported
 
 

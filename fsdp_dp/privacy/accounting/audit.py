@@ -30,11 +30,14 @@ def lower_bound(
     delta: float,
     confidence: float,
     coefficients: Sequence[float] = (1.0,),
+    drawn: np.ndarray | None = None,
 ) -> float:
     """Return a number that the true ε at `delta` exceeds, with probability `confidence` or more.
 
     `members` and `others` hold the released sums, as (steps, canaries), in units of the bound.
     `sigma`, `rate` and the noise's `coefficients`, the claimed ones, only sharpen the attack.
+    `drawn` marks the steps that each member was in. Give it only where the guarantee does not rest
+    on that being secret, as when each group is drawn whole.
     """
     bands, steps = len(coefficients), len(members)
     in_group = min(bands * rate, 1.0)
@@ -53,16 +56,17 @@ def lower_bound(
             each = np.logaddexp(np.log1p(-in_group), each)
         return logsumexp([each[group::bands].sum(0) for group in range(bands)], axis=0)
 
-    def total(sums: np.ndarray) -> np.ndarray:
-        """Shows the members if they are drawn in steps whose noise is correlated."""
-        return traces(sums).sum(0)
+    def informed(sums: np.ndarray) -> np.ndarray:
+        """The likelihood, if the steps are known. The others are given those of members."""
+        assert drawn is not None
+        own = drawn[:, np.arange(sums.shape[1]) % drawn.shape[1]]
+        return (own * traces(sums - own / 2)).sum(0)
 
     def spread(sums: np.ndarray) -> np.ndarray:
         """Shows the members if steps share their noise."""
         return np.ptp(sums, axis=0)
 
-    attacks = [likelihood, spread] if len(members) > 1 else [likelihood]
-    attacks += [total] * (bands > 1)
+    attacks = [likelihood if drawn is None else informed, *[spread] * (steps > 1)]
     count = others.shape[1]
     ranks = np.unique(np.geomspace(1, max(count // 2, 1), 16).astype(int))
     risk = (1 - confidence) / (2 * len(attacks) * len(ranks))  # each of the bounds below may fail

@@ -143,8 +143,8 @@ class Ledger:
         if self._cycles.interrupted and is_a_draw:
             warnings.warn(
                 "This step's draw does not follow the last step's, so its noise cancels none of "
-                "the earlier noise, and a new cycle of bands is charged. Train on each draw in turn, "
-                "and do not leave a loop that has read ahead.",
+                "the earlier noise, and a new cycle of bands is charged. Train on each draw in "
+                "turn, and do not leave a loop that has read ahead.",
                 stacklevel=5,
             )
         return continues
