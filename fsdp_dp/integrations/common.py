@@ -148,7 +148,15 @@ def keep_to_target(
     stays = mechanism.layout.ranks.first_ranks_number(0.99 * target <= end.value <= target)
     if steps > 0 and not stays:
         sigma = accountants.calibrate_the_rest(target, delta, accountant, history, price)
-        mechanism.set_noise_multiplier(mechanism.layout.ranks.first_ranks_number(sigma))
+        sigma, before = mechanism.layout.ranks.first_ranks_number(sigma), mechanism.plan
+        mechanism.set_noise_multiplier(sigma)
+        if (bands := ledger.epochs.bands) > 1 and sigma > 1.2 * before.noise_multiplier:
+            warnings.warn(
+                "A resume begins a new cycle of bands, so to keep to target_epsilon the noise "
+                f"multiplier rises from {before.noise_multiplier:.4g} to {sigma:.4g} for the "
+                f"{steps} steps left. Save checkpoints at multiples of {bands} steps.",
+                stacklevel=2,
+            )
     if steps > 0:
         budget = Budget(target, delta, accountant)
         ledger.hold_to(budget, price(mechanism.plan.noise_multiplier), steps)

@@ -97,6 +97,15 @@ def test_noise_chosen_anew_after_a_resume_is_held_to_its_own_steps(tmp_path):
     assert 25 < second.stopped("noise multiplier was", 10) < 35
 
 
+def test_a_resume_in_the_last_cycle_of_bands_says_that_the_noise_rises(tmp_path):
+    first, second = Run(bands=4), Run(bands=4)
+    first.train(STEPS - 2).engine.save_checkpoint(tmp_path / "run", **first.state)
+    second.engine.load_checkpoint(tmp_path / "run", **second.state)
+    with pytest.warns(UserWarning, match="noise multiplier rises"):
+        keep_to_target(second.engine, second.optimizer, TARGET, DELTA, 2)
+    assert second.train(2).epsilon <= TARGET
+
+
 def test_two_models_share_the_target_of_their_engine():
     first = Run()
     second = Run(engine=first.engine)
