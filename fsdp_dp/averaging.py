@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fsdp_dp import check
+from fsdp_dp.mechanism import reshard_models_with
 from fsdp_dp.precision.dtypes import wide
 
 _AVERAGE, _COUNT = "weight_average", "weights_averaged"  # in a parameter's state
+_AVERAGED: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class WeightAverage:
@@ -23,7 +26,8 @@ class WeightAverage:
     they should, as the average does not start from the initial weights.
 
     Args:
-        optimizer: The private optimizer, or any other.
+        optimizer: The private optimizer, or any other. If the model is not private and was sharded
+            by `fully_shard` alone, call its `reshard()` after each evaluation.
         decay: From 0 to 1. The average spans about 1 / (1 − decay) steps.
     """
 
@@ -31,6 +35,11 @@ class WeightAverage:
         self._optimizer = getattr(optimizer, "original_optimizer", optimizer)
         self._kept: list[tuple[Tensor, Tensor]] = []  # each parameter's own values, while `applied`
         decay = check.probability("decay", decay)
+        if self._optimizer in _AVERAGED:
+            raise ValueError(
+                "this optimizer already has a WeightAverage, and its state holds only one; use that"
+            )
+        _AVERAGED.add(self._optimizer)
         self._optimizer.register_step_pre_hook(self._refuse_step_while_applied)
         self._optimizer.register_step_post_hook(functools.partial(_update, decay))
 
@@ -61,6 +70,7 @@ class WeightAverage:
 
 @torch.no_grad()
 def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    reshard_models_with(parameter for parameter, _ in pairs)
     for parameter, values in pairs:
         parameter.copy_(values)
 

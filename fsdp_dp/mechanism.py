@@ -4,10 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fsdp_dp.clipping.backward.scale import GradientScale
 from fsdp_dp.clipping.clipper import Clipper
@@ -151,7 +151,8 @@ class Mechanism:
         noise = Noise(self._noise_key, self.ledger.account.steps, 1.0 if self._bands else std)
         add_noise: Any = noise.add_
         if self._bands:
-            self._bands.begin_step(self.ledger.continues_cycle(step, tally))
+            trainable = [piece.parameter.requires_grad for piece in self.layout.slices]
+            self._bands.begin_step(self.ledger.continues_cycle(step, tally), trainable)
             add_noise = functools.partial(self._bands.add_, noise, std)
         self._accumulator.release(add_noise, plan.divisor, plan.max_grad_norm)
         self.ledger.charge(step, plan, tally)
@@ -205,6 +206,14 @@ class Mechanism:
 
 def mechanism_of(model: nn.Module) -> Mechanism | None:
     return _BY_MODEL[model]() if model in _BY_MODEL else None
+
+
+def reshard_models_with(parameters: Iterable[Tensor]) -> None:
+    """Free what their private models have gathered, so that a forward sees a change to them."""
+    own = set(map(id, parameters))
+    for mechanism in filter(None, map(mechanism_of, list(_BY_MODEL))):
+        if not own.isdisjoint(mechanism.layout.parameter_ids):
+            mechanism.layout.reshard()
 
 
 def require_earlier_steps(model: nn.Module, account: Account) -> None:

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 from fsdp_dp import WeightAverage
+from tests.support.pool import device
 from tests.support.runs import Run
-from tests.support.training import weights
+from tests.support.training import privatise, weights
 
 DECAY = 0.8
 
@@ -42,6 +44,34 @@ def test_it_is_the_weighted_mean_of_the_steps_and_resumes_in_another_layout(pool
     torch.testing.assert_close(found, expected)
     pool.run(2, train, "fsdp", 3, save=tmp_path)
     torch.testing.assert_close(pool.run(1, train, "single", 6, load=tmp_path)[0][0], expected)
+
+
+def outputs(sharded):
+    """Evaluate the weights and their average after each step."""
+    torch.manual_seed(0)
+    model, found = torch.nn.Linear(2, 2).to(device()), []
+    model = fully_shard(model) if sharded else model
+    plain = torch.optim.SGD(model.parameters(), lr=1.0)
+    average, data = WeightAverage(plain, DECAY), torch.randn(16, 2)
+    _, optimizer, loader = privatise(model, data, optimizer=plain, criterion=None)
+    for x in loader:
+        model(x.to(device())).square().mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            found.append(model(data.to(device())))
+            with average.applied():
+                found.append(model(data.to(device())))
+    return torch.stack(found).cpu()
+
+
+def test_weights_that_an_evaluation_left_gathered_are_not_used_again(pool):
+    torch.testing.assert_close(pool.run(2, outputs, True)[0], pool.run(1, outputs, False)[0])
+
+
+def test_an_optimizer_has_one_average():
+    WeightAverage(optimizer := torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1), 0.9)
+    with pytest.raises(ValueError, match="already has a WeightAverage"):
+        WeightAverage(optimizer, 0.99)
 
 
 def test_half_precision_weights_are_averaged_in_fp32_and_no_step_is_undone():

@@ -9,6 +9,7 @@ import torch
 from scipy.linalg import toeplitz
 from scipy.stats import chi2_contingency
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
 from fsdp_dp import PrivacyEngine
@@ -35,7 +36,11 @@ class Run:
 
     def __init__(self, strategy="single", bands=BANDS, engine=None, **options):
         self.engine = engine or PrivacyEngine(seed=3, accountant="rdp")
-        self.model = wrap(nn.Sequential(nn.Linear(1, 7), nn.Linear(7, 3)), strategy)
+        model = nn.Sequential(nn.Linear(1, 7), nn.Linear(7, 3))
+        if strategy == "by layer":
+            self.model = fully_shard(nn.Sequential(*map(fully_shard, model.to(device()))))
+        else:
+            self.model = wrap(model, strategy)
         options = {"noise_multiplier": 2.0, "max_grad_norm": 0.5, "steps": STEPS} | options
         _, self.optimizer, self.loader = privatise(
             self.model,
@@ -101,6 +106,19 @@ def test_the_figures_for_16_bands_and_1024_steps():
 def test_the_noise_is_the_filtered_one_in_any_layout(pool, fresh, ranks, strategy):
     for noise in pool.run(ranks, noise_on, strategy):
         assert_filtered(noise, fresh)
+
+
+def noise_after_freezing(strategy):
+    (run := Run(strategy)).noise(2)
+    list(run.model.parameters())[-1].requires_grad_(False)
+    return run.noise(2), run.history
+
+
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "single"), (2, "by layer")])
+def test_freezing_empties_all_buffers_in_any_layout(pool, fresh, ranks, strategy):
+    noise, history = pool.run(ranks, noise_after_freezing, strategy)[0]
+    assert_filtered(noise, fresh[2:4, :-3])
+    assert history == [(2.0, 0.2, 1)]
 
 
 def test_a_unit_is_drawn_only_in_its_groups_steps_at_the_groups_rate():

@@ -38,10 +38,13 @@ class BandedNoise:
         self._first, *self._others = coefficients
         self._buffers: dict[Runs, list[Tensor]] = {}  # the latest first
         self._of_last_step: dict[Runs, list[Tensor]] = {}
+        self._trainable: list[bool] = []
 
-    def begin_step(self, continues: bool) -> None:
-        """A bucket that the step does not have, as its parameters are frozen, is forgotten."""
-        self._of_last_step, self._buffers = self._buffers if continues else {}, {}
+    def begin_step(self, continues: bool, trainable: list[bool]) -> None:
+        """Freezing or unfreezing empties all buffers: the layout decides which buckets change."""
+        keeps = continues and trainable == self._trainable
+        self._of_last_step, self._buffers = self._buffers if keeps else {}, {}
+        self._trainable = trainable
 
     def add_(self, fresh: Noise, std: float, values: Tensor, runs: Runs, divisor: float) -> None:
         """Like `Noise.add_`, with the correlated noise. `fresh` has a standard deviation of 1."""
