@@ -1,6 +1,6 @@
 """Runs a recipe with several settings on public data, and prints the accuracy of each.
 
-python -m benchmarks.tuning distilbert validation "train.learning_rate=1e-3" "lora.rank=null"
+python -m benchmarks.tuning distilbert-lora validation "train.learning_rate=1e-3" "lora.rank=4"
 python -m benchmarks.tuning fashion-mnist test "seed=1 train.ema=0.99" "seed=2 train.ema=0.99"
 
 Each quoted group of overrides is one run, on one process. `validation` holds out a part of the
@@ -45,7 +45,7 @@ def main(recipe: str, split: str, *runs: str) -> None:
     print("| Settings | σ | ε | Accuracy | CPU seconds |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         data = ["data.eval_path=null", "data.eval_fraction=0.1"] * (split == "validation")
-        data = on_wordnet(Path(name), split) if recipe == "distilbert" else data
+        data = on_wordnet(Path(name), split) if recipe.startswith("distilbert") else data
         for number, overrides in enumerate(runs):
             folder, began = Path(name, str(number)), time.process_time()
             given = [*data, "seed=0", "parallel.strategy=ddp", f"output_dir={folder}"]
