@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat, torch_compat
 
 
 def register_closing_hook(
@@ -67,7 +67,7 @@ class _ClosingCall:
         return self.module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.divert and torch_compat.under_compile() and (other := self.divert()):
+        if self.divert and dynamo_compat.under_compile() and (other := self.divert()):
             return other(*args, **kwargs)
         module = torch_compat.module_being_called(self.module)  # a shallow copy shares this object
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat, torch_compat
 from fsdp_dp.clipping.backward.boundary import Gradients, OutputBoundary
 from fsdp_dp.clipping.backward.inputs import ModelInputs
 from fsdp_dp.clipping.clipper import Clipper
@@ -67,9 +67,9 @@ class ModelHooks:
         ]
         for layer in recorder.layout.layers_gathered_with(model):
             self._handles.append(layer.register_forward_pre_hook(_Hook(self._on_layer_call)))
-        torch_compat.allow_in_compiled_code(following.Followed)
+        dynamo_compat.allow_in_compiled_code(following.Followed)
         closing.divert_compiled_calls(_Hook(self._instead_of_compiled_call))
-        if compiled := torch_compat.compiled_in_place(model):  # which would pass that by
+        if compiled := dynamo_compat.compiled_in_place(model):  # which would pass that by
             model.compile(**compiled.options)
 
     def detach(self) -> None:
@@ -126,7 +126,7 @@ class ModelHooks:
 
     @torch.compiler.disable(reason="a private model is compiled by block; drop fullgraph=True")
     def _call_with_compiled_blocks(self, /, *args: Any, **kwargs: Any) -> Any:
-        model, compiled = self.recorder.model, torch_compat.compiled_around_here()
+        model, compiled = self.recorder.model, dynamo_compat.compiled_around_here()
         if compiled is None or compiled.module is not model:
             refuse_compiled_call()
         else:

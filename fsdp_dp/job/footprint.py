@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat
 from fsdp_dp.parallel.blocks import find_blocks
 from fsdp_dp.trees import tensors_in
 
@@ -65,7 +65,7 @@ def trace(
 def _strip(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Take the parameters' values. Buffers and inputs have some, so masks are made as ever."""
     made: dict[Tensor, Tensor] = {}
-    mode = torch_compat.without_values()
+    mode = dynamo_compat.without_values()
     for owner in module.modules():
         for name, old in list(owner.named_parameters(recurse=False)):
             with mode:

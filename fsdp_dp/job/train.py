@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
 
 from fsdp_dp import BudgetExhaustedError, PrivacyEngine, WeightAverage
@@ -28,11 +28,13 @@ from fsdp_dp.job.model.build import Model
 from fsdp_dp.job.model.card import model_card
 from fsdp_dp.job.model.distribute import distribute
 from fsdp_dp.job.model.export import export
+from fsdp_dp.job.optimizing import build_optimizer, build_schedule
 from fsdp_dp.job.output import OutputDir, choose_folder
-from fsdp_dp.job.rank import StopRequest, gathered, seed_torch, sum_on_hosts
+from fsdp_dp.job.rank import StopRequest, gathered, seed_torch
 from fsdp_dp.job.report import Report
-from fsdp_dp.job.schema import Config, TrainConfig
+from fsdp_dp.job.schema import Config
 from fsdp_dp.job.spending import RunPlan, Spending
+from fsdp_dp.job.step_losses import StepLosses
 from fsdp_dp.job.tasks import load_task
 from fsdp_dp.job.tasks.task import UNANSWERED, Batch
 from fsdp_dp.job.trackers import Trackers
@@ -99,7 +101,7 @@ class Job:
         if config.train.compile and (mechanism := mechanism_behind(self.optimizer)):
             mechanism.compile_blocks()
         self.average = config.train.ema and WeightAverage(self.optimizer, config.train.ema)
-        self.schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self._rate_factor)
+        self.schedule = build_schedule(self.optimizer, config.train, self.steps)
 
     def close(self) -> None:
         """A run that cannot go on gives back the steps that it has not taken."""
@@ -209,7 +211,7 @@ class Job:
         and a checkpoint holds the state from before it.
         """
         self.feed.begin_step(self.done)
-        before, losses = RandomState(self.device), _Losses(self.device)
+        before, losses = RandomState(self.device), StepLosses(self.device)
         for inputs, targets in batches:
             self.optimizer.zero_grad()
             loss = self.loss.mean((inputs, targets), self.criterion)
@@ -293,7 +295,7 @@ class Job:
         lengths = lengths_of(self.task, data) if train.sort_by_length else None
         arguments: dict[str, Any] = {
             "module": module,
-            "optimizer": _optimizer(module, train),
+            "optimizer": build_optimizer(module, train),
             "criterion": self.loss.criterion,
             "data_loader": DataLoader(
                 data,
@@ -318,39 +320,6 @@ class Job:
         arguments |= {"target_epsilon": privacy.target_epsilon, "target_delta": privacy.delta}
         return self.engine.make_private_with_epsilon(**arguments)[1:]
 
-    def _rate_factor(self, done: int) -> float:
-        """Rise linearly over the warm-up, then follow the schedule."""
-        warmup = self.config.train.warmup_steps
-        if done < warmup:
-            return (done + 1) / warmup
-        left = (self.steps - done) / max(1, self.steps - warmup)
-        factors = {"linear": left, "cosine": math.sin(left * math.pi / 2) ** 2, "constant": 1.0}
-        return factors[self.config.train.schedule]
-
-
-class _Losses:
-    """A step's losses. Each leaves for the host before its backward is queued.
-
-    So reading them waits only for the last forward, and the device has work in the meantime.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._copied = torch.get_device_module(device).Event()
-        self._means: list[tuple[Tensor, int, int]] = []
-
-    def add(self, mean: Tensor, records: int, counted: int) -> None:
-        """Of the `records`, only the `counted` ones have a loss. The others add 0 to the mean."""
-        self._means.append((mean.detach().to("cpu", non_blocking=True), records, counted))
-        self._copied.record()
-
-    def mean_and_count(self) -> tuple[float | None, int]:
-        """Return the mean loss and the number of records. All ranks call this together."""
-        self._copied.synchronize()
-        total = sum(float(mean) * records for mean, records, _ in self._means if records)
-        records, counted = sum(n for _, n, _ in self._means), sum(n for *_, n in self._means)
-        total, all_records, all_counted = sum_on_hosts(total, records, counted)
-        return total / all_counted if all_counted else None, int(all_records)
-
 
 def _most_records(config: Config, records: Records) -> int:
     """Return how many a rank takes at once. All ranks call this together."""
@@ -371,11 +340,3 @@ def _engine(config: Config, plan: RunPlan) -> PrivacyEngine:
         max_epsilon=privacy.max_epsilon,
         delta=privacy.max_epsilon and privacy.delta,
     )
-
-
-def _optimizer(module: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    rate, decay = train.learning_rate, train.weight_decay
-    if train.optimizer == "sgd":
-        return torch.optim.SGD(trained, rate, train.momentum, weight_decay=decay)
-    return torch.optim.AdamW(trained, rate, weight_decay=decay)

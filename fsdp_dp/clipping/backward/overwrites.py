@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat, torch_compat
 from fsdp_dp.trees import map_tensors, tensors_in
 
 # Their backwards only read, or are FSDP2's own, or were compiled so as to.
-_TRUSTED = ("fsdp_dp.", "torch.distributed.", "torch.utils.checkpoint", torch_compat.COMPILED)
+_TRUSTED = ("fsdp_dp.", "torch.distributed.", "torch.utils.checkpoint", dynamo_compat.COMPILED)
 
 
 def is_custom(node: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat
 from fsdp_dp.clipping.compiled.marker import blank
 from fsdp_dp.clipping.compiled.rewrite import Rewritten, Unfit, stepwise
 
@@ -30,20 +30,20 @@ class CompiledGraph:
         self.sites, self.prepare = rewritten.sites, rewritten.prepare
         self.stepwise, self._blanks = stepwise(module), rewritten.blanks
         inputs = list(arguments)
-        with torch_compat.making_examples():
+        with dynamo_compat.making_examples():
             for index in self.trained:
                 like = arguments[index]
                 layout = like.shape, like.stride()
                 inputs[index] = torch.empty_strided(*layout, dtype=like.dtype, device=like.device)
             inputs += [blank(*each).requires_grad_() for each in self._blanks]
         try:
-            self._run = torch_compat.compile_for_many_backwards(backend, rewritten.module, inputs)
-        except torch_compat.RESTARTS:
+            self._run = dynamo_compat.compile_for_many_backwards(backend, rewritten.module, inputs)
+        except dynamo_compat.RESTARTS:
             raise
         except Exception as error:
             summary = str(error).strip().partition("\n")[0]
             raise Unfit(f"fails in the compiler ({type(error).__name__}: {summary})") from error
-        self._sizes = torch_compat.SymbolicSizes(module)
+        self._sizes = dynamo_compat.SymbolicSizes(module)
         if not self._sizes.determine(size for each in self._blanks for size in each.shape):
             raise Unfit("has a layer whose number of rows depends on the data")
         self._blanks_for = functools.lru_cache(_SHAPES_KEPT)(self._make_blanks)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat, torch_compat
 from fsdp_dp.clipping.checks.schedule import STEPS_CHECKED, CheckSchedule
 from fsdp_dp.clipping.compiled.calls import CompiledCalls
 from fsdp_dp.clipping.compiled.graph import CompiledGraph
@@ -64,7 +64,7 @@ class Regions:
         """Let compiled code run only where the interceptor is active, and can be stood in for."""
         _running.append(self)
         try:
-            with self._blocks.in_place(), torch_compat.callbacks_replaced(self._callback_for):
+            with self._blocks.in_place(), dynamo_compat.callbacks_replaced(self._callback_for):
                 yield
         finally:
             _running.pop()
@@ -89,10 +89,10 @@ class Regions:
         return region.callback
 
     def _new_region(self, users: Any) -> _Region:
-        compiled, step = torch_compat.compiled_around_here(), self._schedule.step
+        compiled, step = dynamo_compat.compiled_around_here(), self._schedule.step
         if compiled is None or self._blocks.add(compiled.module, compiled.options):
             return _Region(None, "", 0, last_step=-1)
-        ours = _callback_around(torch_compat.backend_of(users))
+        ours = _callback_around(dynamo_compat.backend_of(users))
         names = (name for name, module in self._model.named_modules() if module is compiled.module)
         source = next(names, "").replace("_orig_mod", "").strip(".") or compiled.name
         return _Region(ours, source, step + STEPS_CHECKED)
@@ -127,7 +127,7 @@ def _callback_around(backend: Any) -> Any:
     for other, callback in _callbacks:
         if other == backend:
             return callback
-    ours = torch_compat.callback_for(
+    ours = dynamo_compat.callback_for(
         functools.partial(_compile, backend), _may_compile, _MOST_GRAPHS
     )
     _callbacks.append((backend, ours))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat
 from fsdp_dp.clipping.compiled.marker import mark
 from fsdp_dp.clipping.compiled.sites import (
     ELEMENTWISE,
@@ -103,9 +103,9 @@ class _Copier:
         operation = operation_of(node)
         if node.op == "get_attr":
             self._attributes[str(node.target)] = operator.attrgetter(str(node.target))(self._source)
-        if node.target is torch_compat.CHECKPOINT:
+        if node.target is dynamo_compat.CHECKPOINT:
             return self._copy_checkpoint(node)
-        if node.op == "call_module" or torch_compat.hides_python(node.target):
+        if node.op == "call_module" or dynamo_compat.hides_python(node.target):
             custom = "autograd_function" in _name(node)
             raise Unfit(f"calls {'a torch.autograd.Function' if custom else _name(node)}")
         read = node.all_input_nodes[: READS.get(operation)]
@@ -223,13 +223,13 @@ def stepwise(module: fx.GraphModule) -> Callable[..., Any]:
     for node in graph.nodes:
         if node.op == "get_attr":
             attributes[node.target] = operator.attrgetter(node.target)(module)
-        elif node.target is torch_compat.CHECKPOINT:
+        elif node.target is dynamo_compat.CHECKPOINT:
             node.target, node.kwargs = _checkpoint, {}
             body = attributes[node.args[0].target]
             attributes[node.args[0].target] = _Stepwise(stepwise(body))
-        elif node.target is torch_compat.ENTER_AUTOCAST:
+        elif node.target is dynamo_compat.ENTER_AUTOCAST:
             node.target, node.args = _enter_autocast, (opened, *node.args)
-        elif node.target is torch_compat.EXIT_AUTOCAST:
+        elif node.target is dynamo_compat.EXIT_AUTOCAST:
             node.target = _exit_autocast
     forward = fx.GraphModule(attributes, graph).forward
 
@@ -248,7 +248,7 @@ def stepwise(module: fx.GraphModule) -> Callable[..., Any]:
 
 def _enter_autocast(opened: list[ExitStack], *options: Any) -> ExitStack:
     context = ExitStack()
-    context.callback(torch_compat.EXIT_AUTOCAST, torch_compat.ENTER_AUTOCAST(*options))
+    context.callback(dynamo_compat.EXIT_AUTOCAST, dynamo_compat.ENTER_AUTOCAST(*options))
     opened.append(context)
     return context
 

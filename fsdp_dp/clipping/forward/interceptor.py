@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat, torch_compat
 from fsdp_dp.clipping.compiled.tracing import run_traced
 from fsdp_dp.clipping.forward.batch import Batch, BatchShape
 from fsdp_dp.clipping.forward.indexing import GET, SET, keeps_first_axis
@@ -271,7 +271,7 @@ class Interceptor(TorchFunctionMode):
         self._uses += uses
         return self._on_gradient if self.listener is None else _refuse_recomputed
 
-    @torch_compat.never_compiled_alone
+    @dynamo_compat.never_compiled_alone
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

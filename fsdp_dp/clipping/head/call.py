@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from fsdp_dp import torch_compat
+from fsdp_dp import dynamo_compat, torch_compat
 from fsdp_dp.clipping.head.chunks import Settings, token_losses
 from fsdp_dp.clipping.head.deferred import DeferredLogits
 from fsdp_dp.clipping.hooks import _Hook
@@ -58,7 +58,7 @@ class Result(NamedTuple):
 
 def find_heads(model: nn.Module) -> list[nn.Linear]:
     """Return the widest linear layers outside the blocks, which may be the model's head."""
-    roots = model, torch_compat.uncompiled(model)
+    roots = model, dynamo_compat.uncompiled(model)
     apart = [block for block in find_blocks(model) if next(block.children(), None) is not None]
     apart += [m for m in model.modules() if isinstance(m, FSDPModule) and m not in roots]
     inside = {part for module in apart for part in module.modules()}
@@ -71,10 +71,10 @@ def call_for_losses(
     model: nn.Module, request: Request, targets: Tensor, args: Any, kwargs: Any
 ) -> Result | Tensor:
     """Call the model. If `request` meets an obstacle, return the logits."""
-    inner = torch_compat.uncompiled(model)
+    inner = dynamo_compat.uncompiled(model)
     _InnermostHooks.put_on(model if isinstance(model, FSDPModule) else inner)
     # Dynamo cannot follow a stand-in. Where the model trains, only its blocks are compiled.
-    compiled = inner is not model or torch_compat.compiled_in_place(model)
+    compiled = inner is not model or dynamo_compat.compiled_in_place(model)
     eager = compiled and not (torch.is_grad_enabled() or model.training)
     with torch.compiler.set_stance("force_eager") if eager else contextlib.nullcontext():
         output = model(*args, **kwargs, **{_TARGETS: targets, _REQUEST: request})
