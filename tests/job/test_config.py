@@ -32,7 +32,7 @@ def test_a_noise_multiplier_replaces_the_files_target():
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_load_by_name_and_by_path(name):
     path = str(shipped_configs()[name])
-    given = ["data.path=x", *["data.labels=a,b"] * (name == "distilbert")]
+    given = ["data.path=x", *["data.labels=a,b"] * (name.startswith("distilbert"))]
     assert load_config(name, given) == load_config(path, given)
 
 
