@@ -18,7 +18,8 @@ _TOP = "# API reference\n\nGenerated from the docstrings by `python -m docs.api`
 def reference() -> str:
     parts, seen = [_TOP], set()
     for module in map(importlib.import_module, _MODULES):
-        things = {name: getattr(module, name) for name in sorted(module.__all__)}
+        names = getattr(module, "_HOMES", module.__all__)
+        things = {name: getattr(module, name) for name in sorted(names)}
         own = {n: thing for n, thing in things.items() if thing.__module__.startswith("fsdp_dp")}
         parts.append(f"## {module.__name__}")
         if others := [f"`{name}`" for name in things if name not in own]:

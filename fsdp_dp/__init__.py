@@ -1,7 +1,7 @@
 """Differentially private training of PyTorch models on many GPUs, in mixed precision.
 
-The names in `__all__`, here and in the modules of `integrations`, are the public surface.
-Everything else may change.
+The names in `__all__`, here and in the modules of `integrations`, are the public surface, with
+Opacus' schedulers. Everything else may change.
 """
 
 import importlib
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fsdp_dp import missing
 
 if TYPE_CHECKING:
-    from opacus.schedulers import (
+    from opacus.schedulers import (  # noqa: F401
         ExponentialGradClip,
         ExponentialNoise,
         LambdaGradClip,
@@ -31,22 +31,17 @@ if TYPE_CHECKING:
     from fsdp_dp.scaler import GradScaler
     from fsdp_dp.verification import verify
 
+# Opacus' schedulers are left out, as `import *` would then load Opacus, which sets up logging.
 __all__ = [
     "DPDDP",
     "BatchMemoryManager",
     "BudgetExhaustedError",
     "CheckpointError",
     "ChunkedLoss",
-    "ExponentialGradClip",
-    "ExponentialNoise",
     "FSDP2Wrapper",
     "GradScaler",
-    "LambdaGradClip",
-    "LambdaNoise",
     "ModuleValidator",
     "PrivacyEngine",
-    "StepGradClip",
-    "StepNoise",
     "UnsupportedModelError",
     "WeightAverage",
     "classification_loss",
@@ -90,4 +85,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})

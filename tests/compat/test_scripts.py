@@ -154,8 +154,8 @@ def test_the_validator_mends_what_the_engine_refuses():
 
 
 def test_what_is_missing_names_its_replacement():
-    with pytest.raises(ImportError, match=r"opacus\.schedulers"):
-        _ = fsdp_dp.StepNoise
+    with pytest.raises(ImportError, match="make_private returns"):
+        _ = fsdp_dp.DPOptimizer
     with pytest.raises(TypeError, match="no argument rand_on_empty; an empty batch"):
         privatise(nn.Linear(2, 2), rand_on_empty=True)
     with pytest.raises(TypeError, match="no argument torch_save_kwargs"):

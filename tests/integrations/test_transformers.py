@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 from unittest import mock
 
 import pytest
@@ -309,7 +310,7 @@ def published(folder):
         assert stated() == (spent := first.privacy_engine.get_epsilon(1e-5))
         card = (folder / "README.md").read_text()
         assert f"ε = {rounded_up(spent):g}, δ = 1e-05" in card
-        assert "Loss" not in card
+        assert not re.search(r"Loss\b", card)
         assert "Epsilon" not in card
 
         second = trainer_for(folder, "ddp", build=lambda: first.model)

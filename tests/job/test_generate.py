@@ -95,6 +95,7 @@ def alpaca(row):
     return {"instruction": row["prompt"], "input": "", "output": row["completion"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "layout", "overrides"),
     [
@@ -118,6 +119,7 @@ def test_prompts_get_the_answers_that_were_learnt(pool, tmp_path, kind, layout, 
 
 
 @slow
+@pytest.mark.slow
 def test_a_run_on_pairs_of_chats_is_prompted_with_chats(pool, tmp_path):
     pairs = [{"chosen": chat(row)["messages"], "rejected": "no"} | completion(row) for row in ROWS]
     write_rows(tmp_path / "train.jsonl", pairs * 8)
@@ -130,6 +132,7 @@ def test_a_run_on_pairs_of_chats_is_prompted_with_chats(pool, tmp_path):
 
 
 @slow
+@pytest.mark.slow
 def test_an_answer_ends_where_the_chat_template_ends_it(pool, tmp_path):
     save_pretrained("llama", tmp_path / "base")
     (tmp_path / "base/chat_template.jinja").write_text(

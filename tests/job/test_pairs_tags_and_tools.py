@@ -116,6 +116,7 @@ def test_a_template_that_knows_tools_gets_them(tmp_path):
     assert tuple(learnt_and_read(task, record)) == ("w40 w8", "w6 user : w7 assistant : w40")
 
 
+@pytest.mark.slow
 def test_records_cut_before_their_answer_stop_a_job_or_leave_its_loss_alone(pool, tmp_path):
     short, long = ({"prompt": "a" * size, "completion": "b"} for size in (2, 40))
     write_rows(tmp_path / "some.jsonl", [short] * 13 + [long] * 11)

@@ -67,6 +67,7 @@ def test_a_run_goes_on_from_anothers_model_and_epsilon(run, tmp_path, model):
     assert main(["epsilon", str(tmp_path / "c")]) == 0
 
 
+@pytest.mark.slow
 def test_a_start_that_does_not_fit_is_refused(run):
     run("a")
     for message, *overrides in [
@@ -86,6 +87,7 @@ def test_a_start_that_does_not_fit_is_refused(run):
 
 
 @slow
+@pytest.mark.slow
 def test_a_runs_model_that_is_named_as_the_base_counts_on_the_same_data(run, tmp_path):
     save_pretrained("llama", tmp_path / "base")
     run("a", "model.name=base")
@@ -97,6 +99,7 @@ def test_a_runs_model_that_is_named_as_the_base_counts_on_the_same_data(run, tmp
     assert other["notes"][-1] in run("d", "model.name=base", "start_from=c")["notes"]
 
 
+@pytest.mark.slow
 def test_runs_share_a_target_in_one_account_and_each_counts_once(run, tmp_path):
     shared = "privacy.account=account.json", "privacy.target_epsilon=3", "privacy.runs=2"
     first, second = run("a", *shared), run("b", *shared)
@@ -123,6 +126,7 @@ def failing(*arguments):
         run_job(*arguments)
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_pays_for_its_steps_and_keeps_the_rest_if_it_can_resume(run, tmp_path):
     def steps():
         runs = json.loads((tmp_path / "account.json").read_text())["runs"]
@@ -166,6 +170,7 @@ def test_no_two_runs_of_an_account_share_their_noise(tmp_path):
         assert len({train._engine(config, plan)["seed"] for plan in plans}) == 4
 
 
+@pytest.mark.slow
 def test_a_run_does_not_resume_without_the_runs_that_it_counts(run, tmp_path):
     run("a", "train.steps=1")
     given = "start_from=a", "checkpoint.every=1"

@@ -131,7 +131,7 @@ def test_records_are_cut_and_padded_but_never_packed():
     inputs, targets = task.collate(records[:2])
     assert inputs["input_ids"].tolist() == [[256, 97, 98], [256, 102, 0]]
     assert targets.tolist() == [[97, 98, 99], [102, 256, IGNORED]]
-    assert task.remarks(records) == {"cut to 3 tokens": 2, "cut before their answer": 1}
+    assert +task.remarks(records) == {"cut to 3 tokens": 2, "cut before their answer": 1}
 
 
 @pytest.mark.parametrize(

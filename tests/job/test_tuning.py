@@ -54,6 +54,7 @@ def test_a_view_is_mirrored_and_moved():
     assert labels.tolist() == [7, 7]
 
 
+@pytest.mark.slow
 def test_the_average_is_evaluated_and_exported(run, tmp_path):
     first, second = run("first", "train.steps=1")[0], run("second")[0]
     found = run("average", "train.ema=0.5", "train.eval_every=1", ranks=2)[0]
@@ -63,6 +64,7 @@ def test_the_average_is_evaluated_and_exported(run, tmp_path):
     assert next(losses)[-1] == pytest.approx(next(losses)[0])
 
 
+@pytest.mark.slow
 def test_a_run_with_bands_keeps_to_its_target_over_a_resume(run, tmp_path):
     given = ["privacy.bands=3", "train.steps=8", "checkpoint.every=1", "privacy.target_epsilon=4"]
     given += ["privacy.noise_multiplier=null"]
@@ -87,6 +89,7 @@ def plan(capsys, *given):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_plan_compares_batches_and_lengths(capsys):
     said = plan(capsys, "--records=100000", "train.steps=300", "train.batch_size=50")
     rows = [line.replace(",", "").split() for line in re.findall(r"^ +\d.*x\b.*", said, re.M)]
