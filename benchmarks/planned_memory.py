@@ -95,6 +95,7 @@ def compare(case: Case, size: str, folder: Path, device: torch.device) -> tuple[
         output.claim()
     gc.collect()
     job = train.Job(config, records, output, device)
+    job.prepare()
     step = functools.partial(job.step, job.batches(), StopRequest())
     peak = memory.peak_of_run_on_gpu if device.type == "cuda" else memory.peak_of_run
     return planned, max(gathered(peak(step, _STEPS)))
