@@ -3,9 +3,6 @@
 python -m benchmarks.general_path
 """
 
-import statistics
-import time
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -13,12 +10,20 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import fsdp_dp
+from benchmarks import harness
+from benchmarks.contenders import Step
 
 WIDTH, LENGTH, REPEATS = 256, 32, 7
 
+Product = Callable[[Tensor, Tensor], Tensor]
+PRODUCTS: dict[str, Product] = {
+    "fast": torch.matmul,
+    "general": lambda x, weight: torch.tensordot(x, weight, 1),
+}
+
 
 class Model(nn.Module):
-    def __init__(self, product: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, product: Product) -> None:
         super().__init__()
         self.product, self.weight = product, nn.Parameter(torch.eye(WIDTH))
         self.layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
@@ -27,8 +32,8 @@ class Model(nn.Module):
         return self.layers(self.product(x, self.weight))
 
 
-def stepper(product: Callable[[Tensor, Tensor], Tensor], examples: int) -> Callable[[], float]:
-    model, x = Model(product), torch.randn(examples, LENGTH, WIDTH)
+def private_step(product: Product, examples: int, device: torch.device) -> Step:
+    model, x = Model(product).to(device), torch.randn(examples, LENGTH, WIDTH, device=device)
     model, optimizer, _ = fsdp_dp.PrivacyEngine(secure_mode=True).make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=1e-3),
@@ -37,25 +42,21 @@ def stepper(product: Callable[[Tensor, Tensor], Tensor], examples: int) -> Calla
         max_grad_norm=1.0,
     )
 
-    def step() -> float:
-        start = time.perf_counter()
+    def step() -> None:
         model(x).square().mean().backward()
         optimizer.step()
-        return time.perf_counter() - start
 
-    return step
+    return harness.warmed_up(step)
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    print("| Examples | General over fast |\n|---|---|")
-    for examples in (2, 8, 32):
-        products = (torch.matmul, lambda x, weight: torch.tensordot(x, weight, 1))
-        steps = [stepper(product, examples) for product in products]
-        times = [[step() for step in steps] for _ in range(2 + REPEATS)][2:]
-        fast, general = map(statistics.median, zip(*times, strict=True))
-        print(f"| {examples} | {general / fast:.1f}× |")
+    with harness.ranks() as device:
+        harness.say(f"{harness.hardware(device)}\n")
+        harness.heading("Examples", "General over fast")
+        for examples in (2, 8, 32):
+            steps = {name: private_step(f, examples, device) for name, f in PRODUCTS.items()}
+            _, ratio = harness.in_turn(steps, REPEATS, device)["general"]
+            harness.say(examples, f"{ratio:.1f}×")
 
 
 if __name__ == "__main__":

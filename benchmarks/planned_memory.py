@@ -4,8 +4,10 @@ torchrun --standalone --nproc-per-node 2 -m benchmarks.planned_memory
 """
 
 import argparse
+import contextlib
 import functools
 import gc
+import io
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -70,7 +72,8 @@ def main() -> None:
         harness.heading("Case", "Planned (MiB)", "Measured (MiB)", "Ratio")
         for name in options.cases or CASES:
             folder = Path(gathered(own)[0]) / name.replace(" ", "-")
-            planned, measured = compare(CASES[name], options.size, folder, device)
+            with contextlib.redirect_stdout(io.StringIO()):  # the job's lines would split the table
+                planned, measured = compare(CASES[name], options.size, folder, device)
             sizes = (f"{size / 2**20:.0f}" for size in (planned, measured))
             say(name, *sizes, f"{planned / measured:.2f}×")
 

@@ -51,7 +51,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the command line can answer without importing torch.
-_HOMES = {
+_DEFINED_IN = {
     "BatchMemoryManager": "fsdp_dp.compat.batches",
     "BudgetExhaustedError": "fsdp_dp.errors",
     "CheckpointError": "fsdp_dp.errors",
@@ -79,10 +79,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in missing.INSTEAD:  # `from … import` would drop an AttributeError's text
         raise ImportError(missing.lacks("fsdp_dp", name))
-    if name not in _HOMES:
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_DEFINED_IN[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_DEFINED_IN})

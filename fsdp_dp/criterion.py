@@ -12,7 +12,7 @@ from fsdp_dp.clipping.forward.call import Call, trace_to_model
 from fsdp_dp.clipping.hooks import ModelHooks
 from fsdp_dp.documents import Documents, document_sums, token_axis
 from fsdp_dp.errors import UnsupportedModelError
-from fsdp_dp.following.batches import as_source
+from fsdp_dp.following.sources import as_source
 from fsdp_dp.following.tensor import plain
 from fsdp_dp.precision.dtypes import widen
 from fsdp_dp.trees import map_tensors, tensors_in
@@ -55,15 +55,14 @@ class PrivateCriterion:
         call = trace_to_model(terms)
         if not self._recorder.axes.batch_first:
             count = call.examples if call else self._recorder.latest_shape[:1].numel()
-            turn, shape, native = self._recorder.axes.of("losses", terms, count), None, terms.shape
+            turn, native = self._recorder.axes.of("losses", terms, count), terms.shape
+            shape = None
             terms, args, kwargs = map_tensors(
                 lambda t: turn.forth(t) if t.shape == native else t, (terms, args, kwargs)
             )
         if call and call.documents and self._runs_over_tokens(terms, call.documents):
-            examples, losses = (
-                call.examples,
-                self._of_documents(terms, call.documents, args, kwargs),
-            )
+            examples = call.examples
+            losses = self._of_documents(terms, call.documents, args, kwargs)
         elif examples := self._count_examples(terms, shape, call):
             losses = self._of_rows(terms, examples, args, kwargs)
         else:

@@ -55,7 +55,7 @@ def compiled_around_here() -> Compiled | None:
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code is not _COMPILE_WRAPPER:
         frame = frame.f_back
-    return frame and _described(frame.f_locals)
+    return None if frame is None else _described(frame.f_locals)
 
 
 def _described(wrapper: Mapping[str, Any]) -> Compiled:
@@ -84,7 +84,8 @@ ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autoc
 RESTARTS = torch._dynamo.exc.RestartAnalysis
 # The package whose autograd function runs a compiled backward.
 COMPILED = "torch._functorch._aot_autograd."
-_SKIPPED = c_eval_frame._FrameExecStrategy(*[c_eval_frame._FrameAction.SKIP] * 2)  # callees too
+_SKIP = c_eval_frame._FrameAction.SKIP
+_SKIPPED = c_eval_frame._FrameExecStrategy(_SKIP, _SKIP)  # a frame, and those that it calls
 # Dynamo takes the first graph that fits a call, and a checkpoint's recomputation must take its
 # forward's. So the graphs stay in the order of their making. One that a recomputation needs for
 # itself, as its input is no view where the forward's was, goes first, for later forwards to take.

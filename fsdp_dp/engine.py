@@ -6,8 +6,6 @@ ranks; `mechanism` adds `privacy.noise` and has `privacy.accounting` charge the 
 calls the user's optimizer.
 """
 
-import array
-import dataclasses
 import inspect
 import os
 import warnings
@@ -21,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fsdp_dp import check, missing
+from fsdp_dp import check, missing, preparation
 from fsdp_dp.checkpoint import contents
 from fsdp_dp.checkpoint.progress import Progress
 from fsdp_dp.clipping.forward.axes import Axes
@@ -29,35 +27,22 @@ from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.options import Bounds, choose_style
 from fsdp_dp.compat import stock_ddp
 from fsdp_dp.compat.accountant import Accountant
-from fsdp_dp.compat.loader import plain_loader
-from fsdp_dp.compat.module import Hooks, dressed
+from fsdp_dp.compat.module import Hooks, with_opacus_attributes
 from fsdp_dp.compat.validator import ModuleValidator
 from fsdp_dp.criterion import PrivateCriterion, criterion_to_return
 from fsdp_dp.explain import describe
-from fsdp_dp.mechanism import Mechanism, mechanism_of, require_earlier_steps
+from fsdp_dp.mechanism import Mechanism, mechanism_of
 from fsdp_dp.non_private import non_private
-from fsdp_dp.optimizer import (
-    PrivateOptimizer,
-    adopt_account,
-    check_optimizer,
-    mechanism_behind,
-    refuse_unusable,
-)
-from fsdp_dp.parallel.fsdp import allow_mixed_dtypes
-from fsdp_dp.parallel.layout import Layout
+from fsdp_dp.optimizer import PrivateOptimizer, adopt_account, check_optimizer, mechanism_behind
 from fsdp_dp.parallel.ranks import require_agreement
-from fsdp_dp.platforms import require_supported_device
-from fsdp_dp.precision import quantized
 from fsdp_dp.precision.models import adopt, set_up_whole, setting_for, setting_of
 from fsdp_dp.privacy.accounting import accountants, record, rounding
 from fsdp_dp.privacy.accounting.account import SEEDED, UNKNOWN_BATCHES, Account
 from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.keys import EngineKey
-from fsdp_dp.privacy.noise.banded import best_coefficients
 from fsdp_dp.privacy.plan import Plan
 from fsdp_dp.privacy.reseed import reseed_generators
-from fsdp_dp.privacy.sampling.epochs import Epochs, read_loader, selection, with_bands
 from fsdp_dp.privacy.sampling.lengths import read_lengths
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.privacy.sampling.samplers import FixedSampler, PoissonSampler
@@ -91,7 +76,8 @@ class PrivacyEngine:
         self._accountant = check.choice("accountant", accountant, accountants.ACCOUNTANTS)
         self._key = EngineKey(secure_mode, seed)
         self._account = Account(Budget.of(max_epsilon, delta, accountant))
-        self._account.caveats.update(() if secure_mode else [SEEDED])
+        if not secure_mode:
+            self._account.caveats.add(SEEDED)
         self._warned_of_seed = False
         self._latest: tuple[weakref.ref[Mechanism], str] | None = None
         self._mechanisms: list[weakref.ref[Mechanism]] = []  # in the same order on all ranks
@@ -201,7 +187,7 @@ class PrivacyEngine:
                 examples apart. The privacy record then says that ε was not checked.
             bands: Above 1, correlate the noise of so many steps in a row, and draw from as many
                 groups in turn. Each rank keeps its slices of the last `bands` − 1 noises.
-            steps: With `bands`, the length of training, for which that noise is made the least.
+            steps: With `bands`, the length of training, for which the correlation is optimized.
         """
         missing.refuse_keywords("make_private", unknown)
         axes, wrapper = Axes(check.flag("batch_first", batch_first)), module
@@ -214,23 +200,32 @@ class PrivacyEngine:
                 "max_physical_batch_size", max_physical_batch_size
             )
         criterion = criterion_to_return(criterion, grad_sample_mode)
-        sampling = poisson_sampling, sample_rate, user_ids, max_records_per_user
-        layout, data_loader, epochs = _examine(module, data_loader, *sampling)
         check.flag("check_loop", check_loop)
-        epochs = with_bands(epochs, bands)
-        coefficients = _coefficients(epochs.bands, steps, layout)
+        layout = preparation.prepare_model(module)
+        ranks, account = layout.ranks, self._account
+
+        data_loader, epochs = preparation.read_sampling(
+            data_loader,
+            ranks,
+            poisson=poisson_sampling,
+            rate=sample_rate,
+            user_ids=user_ids,
+            max_records_per_user=max_records_per_user,
+            bands=bands,
+        )
+        coefficients = preparation.noise_coefficients(epochs.bands, steps, ranks)
         records = len(cast(Sized, data_loader.dataset))
         lengths = read_lengths(lengths, max_physical_tokens, records, poisson_sampling)
-        ledger = Ledger(
-            epochs, self._account, layout.ranks.size, max_physical_batch_size, lengths, check_loop
-        )
+        ledger = Ledger(epochs, account, ranks.size, max_physical_batch_size, lengths, check_loop)
+
         if isinstance(optimizer, PrivateOptimizer):
             optimizer = optimizer.original_optimizer
         check_optimizer(optimizer, layout)
-        adopt_account(optimizer.param_groups, self._account)
-        require_earlier_steps(module, self._account)
+        adopt_account(optimizer.param_groups, account)
+        preparation.require_earlier_steps(module, account)
         setting = setting_for(module, precision, layout.sharded)
-        refuse_unusable(optimizer, layout, setting)
+        preparation.refuse_unusable_optimizer(optimizer, layout, setting)
+
         adaptive = {
             "target_unclipped_quantile": target_unclipped_quantile,
             "clipbound_learning_rate": clipbound_learning_rate,
@@ -249,36 +244,22 @@ class PrivacyEngine:
             coefficients=coefficients,
             unclipped_num_std=unclipped_num_std,
         )
-        ranks, account = layout.ranks, self._account
-        require_agreement(
-            ranks,
-            dataclasses.asdict(plan)
-            | {
-                "data_size": epochs.data_size,
-                "clipping": style,
-                "precision": dataclasses.replace(setting, high_precision_layers=()),
-                "the loader's sampler": epochs.signature,
-                "the indices of the data's Subset": selection(data_loader.dataset),
-                "the people": epochs.users and (epochs.users.digest, epochs.users.cap),
-                "max_physical_batch_size": max_physical_batch_size,
-                "lengths": lengths and lengths.digest,
-                "max_physical_tokens": ledger.max_tokens,
-                "the parameters' shapes": [(s.name, s.parameter.shape) for s in layout.slices],
-                "the trainable parameters": [s.parameter.requires_grad for s in layout.slices],
-                "check_loop": check_loop,
-                "secure_mode": self._key.secure,
-                "the accountant": self._accountant,
-                "the budget": account.budget and (account.budget.limit, account.budget.delta),
-                "what was spent": (account.steps, account.draws),
-            },
+        agreed = preparation.settings_to_agree_on(
+            layout, data_loader.dataset, plan, style, setting, ledger
         )
+        agreed |= {"secure_mode": self._key.secure, "the accountant": self._accountant}
+        require_agreement(ranks, agreed)
         caveats = rounding.caveats(setting, ranks.size)
         if account.budget is not None:
             rounding.refuse_unaccepted(caveats)
-        key, account.engine = self._key.agree(ranks, noise_generator), self._key.name
+        key = self._key.agree(ranks, noise_generator)
+        account.engine = self._key.name
 
         if setting is not setting_of(module) and precision is not None:
-            (adopt if layout.sharded else set_up_whole)(module, setting)
+            if layout.sharded:
+                adopt(module, setting)
+            else:
+                set_up_whole(module, setting)
             setting = setting_of(module) or setting
             if optimizer.state:  # which then takes the parameters' new dtype
                 optimizer.load_state_dict(optimizer.state_dict())
@@ -302,7 +283,7 @@ class PrivacyEngine:
         sampler = draws if poisson_sampling else FixedSampler(data_loader)
         workers = key.derive(f"workers of rank {ranks.index}")
         loader = PrivateLoader(data_loader, sampler, ledger, workers)
-        first = (dressed if wrap_model else Hooks)(wrapper)
+        first = with_opacus_attributes(wrapper) if wrap_model else Hooks(wrapper)
         if criterion is None:
             return first, private, loader
         return first, private, PrivateCriterion(criterion, mechanism.hooks, loss_reduction), loader
@@ -338,16 +319,25 @@ class PrivacyEngine:
             raise TypeError(
                 "make_private_with_epsilon chooses noise_multiplier; drop that argument"
             )
-        people = arguments.get("user_ids"), arguments.get("max_records_per_user")
         inner = stock_ddp.model_in(module)
-        layout, _, epoch = _examine(inner, data_loader, poisson_sampling, sample_rate, *people)
-        epoch = with_bands(epoch, arguments.get("bands", 1))
+        layout = preparation.prepare_model(inner)
+        _, epoch = preparation.read_sampling(
+            data_loader,
+            layout.ranks,
+            poisson=poisson_sampling,
+            rate=sample_rate,
+            user_ids=arguments.get("user_ids"),
+            max_records_per_user=arguments.get("max_records_per_user"),
+            bands=arguments.get("bands", 1),
+        )
         if isinstance(optimizer := arguments.get("optimizer"), Optimizer):
             adopt_account(optimizer.param_groups, self._account)
         setting = setting_for(inner, arguments.get("precision"), layout.sharded)
         rounding.refuse_unaccepted(rounding.caveats(setting, layout.ranks.size))
-        total = check.count("steps", steps) if epochs is None else check.count("epochs", epochs)
-        total *= 1 if epochs is None else epoch.batches
+        if epochs is None:
+            total = check.count("steps", steps)
+        else:
+            total = check.count("epochs", epochs) * epoch.batches
 
         require_agreement(layout.ranks, {"the privacy target": (target, delta, total)})
         sigma = accountants.calibrate_the_rest(
@@ -384,7 +374,7 @@ class PrivacyEngine:
         With a half-precision `reduce_dtype` it is no bound, and must be accepted as approximate,
         here or in the precision setting.
         """
-        self._check_question(delta, accept_approximate_epsilon)
+        self._check_epsilon_request(delta, accept_approximate_epsilon)
         epsilon, remark = accountants.epsilon(self._account.history, delta, self._accountant)
         if remark is not None:
             warnings.warn(remark, stacklevel=2)
@@ -402,7 +392,7 @@ class PrivacyEngine:
 
         `fsdp-dp epsilon` recomputes ε from it. docs/privacy.md lists its keys.
         """
-        self._check_question(delta, accept_approximate_epsilon)
+        self._check_epsilon_request(delta, accept_approximate_epsilon)
         return record.describe(self._account, self._accountant, float(delta))
 
     def save_checkpoint(
@@ -437,7 +427,7 @@ class PrivacyEngine:
         """
         missing.refuse_keywords("save_checkpoint", unknown)
         more = noise_scheduler, grad_clip_scheduler
-        run = self._run(module, optimizer, schedulers, more, scaler)
+        run = self._checkpointed_run(module, optimizer, schedulers, more, scaler)
         contents.save(path, run, checkpoint_dict or {}, check.flag("omit_frozen", omit_frozen))
 
     def load_checkpoint(
@@ -460,7 +450,7 @@ class PrivacyEngine:
         """
         missing.refuse_keywords("load_checkpoint", unknown)
         more = noise_scheduler, grad_clip_scheduler
-        run = self._run(module, optimizer, schedulers, more, scaler)
+        run = self._checkpointed_run(module, optimizer, schedulers, more, scaler)
         found, progress = contents.load(path, run)
         if progress is None:
             return found
@@ -483,12 +473,12 @@ class PrivacyEngine:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(missing.lacks("PrivacyEngine", name))
 
-    def _check_question(self, delta: float, accepted: bool) -> None:
+    def _check_epsilon_request(self, delta: float, accepted: bool) -> None:
         check.probability("delta", delta)
         if not check.flag("accept_approximate_epsilon", accepted):
             rounding.refuse_unaccepted(self._account.caveats)
 
-    def _run(
+    def _checkpointed_run(
         self,
         module: nn.Module,
         optimizer: Optimizer | None,
@@ -505,29 +495,3 @@ class PrivacyEngine:
             schedulers=[scheduler for scheduler in (*given, *more) if scheduler is not None],
             scaler=scaler,
         )
-
-
-def _coefficients(bands: int, steps: int | None, layout: Layout) -> tuple[float, ...]:
-    """Return the first rank's, as processors may round the search differently."""
-    steps = None if steps is None else check.count("steps", steps)
-    require_agreement(layout.ranks, {"bands": (bands, bands > 1 and steps)})
-    if bands == 1:
-        return (1.0,)
-    if steps is None:
-        raise ValueError("bands needs steps=, the length of training, to choose its noise")
-    own = array.array("d", best_coefficients(bands, steps))
-    return tuple(array.array("d", layout.ranks.first_ranks_bytes(own.tobytes())))
-
-
-def _examine(
-    module: nn.Module, loader: DataLoader[Any], poisson: bool, rate: float | None, *people: Any
-) -> tuple[Layout, DataLoader[Any], Epochs]:
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        raise ValueError("the module has no trainable parameter; unfreeze those to be trained")
-    require_supported_device(module)
-    quantized.adopt(module)
-    allow_mixed_dtypes(module)
-    layout = Layout(module)
-    loader = loader.original if isinstance(loader, PrivateLoader) else loader
-    loader, rate = plain_loader(loader, poisson, rate)
-    return layout, loader, read_loader(loader, layout.ranks, poisson, rate, *people)

@@ -15,8 +15,9 @@ def describe(hooks: ModelHooks, clipping: str) -> str:
     ranks, passes = recorder.layout.ranks, hooks.clipper.passes
     blocks = {module: name or "root" for name, module in recorder.model.named_modules()}
 
-    apart = [block for block in fsdp_modules(recorder.model) if block not in blocks]
-    in_fp32 = {id(m) for block in apart for m in cast(nn.Module, block).modules()}
+    # The layers that keep a high precision are sharded as a group that is no part of the model.
+    groups = [block for block in fsdp_modules(recorder.model) if block not in blocks]
+    in_fp32 = {id(m) for block in groups for m in cast(nn.Module, block).modules()}
     high = {
         name
         for prefix, module in recorder.model.named_modules()
@@ -37,7 +38,9 @@ def describe(hooks: ModelHooks, clipping: str) -> str:
 
     rows = [("parameter", "method", "dtype", "shard group"), *map(row, recorder.layout.slices)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    title = f"{clipping} clipping{('', ' in one pass', ' in two passes')[passes]}"
+    title = f"{clipping} clipping"
+    if passes:
+        title += " in one pass" if passes == 1 else " in two passes"
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
     grid = f"{ranks.replicas.size} x {ranks.shards.size} ranks (replicas x shards)"
     if (reason := hooks.clipper.planner.always_probed) is not None:

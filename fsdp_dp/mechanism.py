@@ -16,15 +16,16 @@ from fsdp_dp.clipping.hooks import ModelHooks
 from fsdp_dp.clipping.styles import ClippingStyle
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.accumulator import Accumulator
+from fsdp_dp.parallel.buckets import AddNoise
 from fsdp_dp.precision.loss_scale import LossScale
 from fsdp_dp.precision.setting import Precision
-from fsdp_dp.privacy.accounting.account import Account
 from fsdp_dp.privacy.accounting.ledger import Ledger, Tally, different_draws
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.noise.banded import BandedNoise
 from fsdp_dp.privacy.noise.step_noise import Noise
 from fsdp_dp.privacy.plan import Plan
-from fsdp_dp.privacy.sampling.matching import Epoch, Step
+from fsdp_dp.privacy.sampling.batches import Epoch
+from fsdp_dp.privacy.sampling.matching import Step
 
 # The mechanism that each private model has now. The model's hooks keep it alive.
 _BY_MODEL: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Mechanism]]"
@@ -35,7 +36,7 @@ class Mechanism:
     """Leaves no gradient in the model that was not noised and charged.
 
     It replaces the model's earlier one, and goes on with that one's loss scale. `plan` is always
-    that of the coming step: a schedule, or adaptive clipping, puts a new one in its stead.
+    that of the coming step: a schedule, or adaptive clipping, replaces it.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Mechanism:
         self.layout, self.plan, self.ledger, model = recorder.layout, plan, ledger, recorder.model
         self._first_plan, self._style, self._noise_key = plan, style, noise_key
         self._accumulator = Accumulator(self.layout, precision, plan.batch_size)
-        self._bands = BandedNoise(plan.coefficients) if len(plan.coefficients) > 1 else None
+        self._banded = BandedNoise(plan.coefficients) if len(plan.coefficients) > 1 else None
         self.loss_scale = LossScale.of(precision)
         self._scalers_counts: list[tuple[float, float]] | None = None
         recorder.own_losses.mean = plan.loss_reduction == "mean"
@@ -148,12 +149,15 @@ class Mechanism:
         self._accumulator.clear_gradients()
         counted = scalers_counts is not None or (scale is not None and scale.dynamic)
         std = plan.gradient_noise_multiplier(counted) * plan.max_grad_norm
-        noise = Noise(self._noise_key, self.ledger.account.steps, 1.0 if self._bands else std)
-        add_noise: Any = noise.add_
-        if self._bands:
+        add_noise: AddNoise
+        if self._banded is None:
+            noise = Noise(self._noise_key, self.ledger.account.steps, std)
+            add_noise = noise.add_
+        else:
+            noise = Noise(self._noise_key, self.ledger.account.steps, 1.0)
             trainable = [piece.parameter.requires_grad for piece in self.layout.slices]
-            self._bands.begin_step(self.ledger.continues_cycle(step, tally), trainable)
-            add_noise = functools.partial(self._bands.add_, noise, std)
+            self._banded.begin_step(self.ledger.continues_cycle(step, tally), trainable)
+            add_noise = functools.partial(self._banded.add_, noise, std)
         self._accumulator.release(add_noise, plan.divisor, plan.max_grad_norm)
         self.ledger.charge(step, plan, tally)
         if (sigma := plan.count_noise_multiplier) is not None:
@@ -214,16 +218,6 @@ def reshard_models_with(parameters: Iterable[Tensor]) -> None:
     for mechanism in filter(None, map(mechanism_of, list(_BY_MODEL))):
         if not own.isdisjoint(mechanism.layout.parameter_ids):
             mechanism.layout.reshard()
-
-
-def require_earlier_steps(model: nn.Module, account: Account) -> None:
-    """Raise if another engine has trained `model` by steps that `account` does not count."""
-    if (earlier := mechanism_of(model)) is not None and not account.covers(earlier.ledger.account):
-        raise ValueError(
-            f"another engine has trained this model for {earlier.ledger.account.steps} steps, "
-            "which this one's ε would leave out; use that engine. To resume a checkpoint, build "
-            "the model anew, and to train on other data, call its to_standard_module() first"
-        )
 
 
 def changed_mid_draw(what: str) -> RuntimeError:

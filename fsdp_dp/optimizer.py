@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import json
 import weakref
 from collections.abc import Callable
@@ -17,7 +16,6 @@ from fsdp_dp.clipping.forward.additions import HOW_TO_ADOPT
 from fsdp_dp.mechanism import Mechanism, changed_mid_draw
 from fsdp_dp.non_private import is_in_use
 from fsdp_dp.parallel.layout import Layout
-from fsdp_dp.precision.setting import Precision
 from fsdp_dp.privacy.accounting.account import Account
 
 _SCALE_KEY = "loss_scale"  # in `state_dict`
@@ -35,7 +33,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         self.original_optimizer, self._mechanism = optimizer, mechanism
         self._rates_in_draw: list[float] | None = None
         with contextlib.suppress(AttributeError):  # a wrapper may have skipped `Optimizer.__init__`
-            hook = functools.partial(_refuse_step_past_the_sum, weakref.ref(mechanism))
+            hook = functools.partial(_refuse_direct_step, weakref.ref(mechanism))
             optimizer.register_step_pre_hook(hook)
 
     @property
@@ -171,7 +169,7 @@ class PrivateOptimizer(torch_compat.NotifiedByGradScaler, Optimizer):
         raise TypeError("a private optimizer holds the noise key; use engine.save_checkpoint")
 
 
-def _refuse_step_past_the_sum(reference: "weakref.ref[Mechanism]", *_: Any) -> None:
+def _refuse_direct_step(reference: "weakref.ref[Mechanism]", *_: Any) -> None:
     """Raise if the wrapped optimizer steps while a clipped sum waits, of which it sees nothing."""
     if (mechanism := reference()) is None or not is_in_use(mechanism):
         return
@@ -215,29 +213,3 @@ def check_optimizer(optimizer: Optimizer, layout: Layout) -> None:
                     "from model.parameters(), and not between a forward and its backward. "
                     f"Is it newer than make_private? {HOW_TO_ADOPT}"
                 )
-
-
-def refuse_unusable(optimizer: Optimizer, layout: Layout, precision: Precision) -> None:
-    """Raise if `optimizer` evaluates the loss itself, as LBFGS does, or cannot step shards."""
-    kinds = {kind.__name__ for kind in type(optimizer).__mro__}  # transformers has an Adafactor too
-    if kinds & {"Adafactor", "Rprop", "SparseAdam"} and layout.sharded:
-        raise ValueError(
-            f"{type(optimizer).__name__} cannot step sharded parameters; "
-            "use DPDDP, or another optimizer"
-        )
-    stored = precision.dtype == "float16" and not precision.mixed
-    for group in optimizer.param_groups:
-        in_fp16 = stored or any(
-            p.dtype == torch.float16 and p.requires_grad for p in group["params"]
-        )
-        if in_fp16 and isinstance(eps := group.get("eps"), float) and eps < 2**-24:
-            raise ValueError(
-                f"{type(optimizer).__name__}'s eps = {eps:g} is zero in fp16, so the weights would "
-                "turn to NaN; use precision 'fp16', which keeps them in fp32, or 'bf16-true'"
-            )
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
-        raise ValueError(
-            f"{type(optimizer).__name__} needs a closure, through which it would see the loss with "
-            "no noise; use an optimizer that needs only gradients, such as SGD or AdamW"
-        )

@@ -1,7 +1,7 @@
 """Captures and restores the generators behind dropout, shuffling and augmentation."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,22 @@ def set_states(
         generator.set_state(state)
     if _has_own_generator(device) and device.type in states:
         torch.get_device_module(device.type).set_rng_state(states[device.type], device)
+
+
+def generator_of(
+    args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Callable[[], torch.Tensor], Callable[[torch.Tensor], Any]]:
+    """Return what gets, and what sets, the state of the generator that an ATen operation uses."""
+    values = (*args, *kwargs.values())
+    for value in values:
+        if isinstance(value, torch.Generator):
+            return value.get_state, value.set_state
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    device = kwargs.get("device") or next(devices, torch.device("cpu"))
+    if not _has_own_generator(device):
+        return torch.get_rng_state, torch.set_rng_state
+    module = torch.get_device_module(device.type)
+    return lambda: module.get_rng_state(device), lambda state: module.set_rng_state(state, device)
 
 
 def _has_own_generator(device: torch.device) -> bool:

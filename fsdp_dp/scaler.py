@@ -37,7 +37,8 @@ class GradScaler:
             raise TypeError(f"device must be a name such as 'cuda', got {device!r}")
         if check.positive("growth_factor", growth_factor) <= 1:
             raise ValueError(f"growth_factor must be above 1, got {growth_factor}")
-        self._enabled = self._has_state = check.flag("enabled", enabled)  # bf16 clears the first
+        self._enabled = check.flag("enabled", enabled)  # until a loss in bf16 switches it off
+        self._has_state = self._enabled
         self._scale = LossScale(
             value=check.positive("init_scale", init_scale),
             lowest=min(init_scale, 1.0),
@@ -76,7 +77,8 @@ class GradScaler:
         counts, self._counts = self._counts, []
         if new_scale is not None:
             self._scale.value = check.positive("new_scale", float(new_scale))
-        for count, std in counts if new_scale is None else ():
+            return
+        for count, std in counts:
             self._scale.observe(count, std)
 
     def get_scale(self) -> float:

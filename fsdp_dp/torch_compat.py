@@ -1,6 +1,6 @@
 """Every use of a torch API that is private, or that differs between supported releases.
 
-Those of the compiler are in `dynamo_compat`.
+Those of the compiler are in `dynamo_compat`, and of activation checkpoints in `recompute_compat`.
 """
 
 import datetime
@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data._utils import worker
 from torch.utils.hooks import RemovableHandle
@@ -175,29 +174,6 @@ def saved_tensors_kept() -> AbstractContextManager[Any]:
     if saved_tensors_hooks() is None:
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-
-
-@contextmanager
-def checkpoints_not_reentrant() -> Iterator[None]:
-    """Run `checkpoint(..., use_reentrant=True)` as if it were False.
-
-    The reentrant form builds no graph in the forward, and allows no `autograd.grad`.
-    """
-
-    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        return checkpoint.checkpoint(
-            function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
-        )
-
-    kind: Any = checkpoint.CheckpointFunction
-    if "apply" in vars(kind):
-        yield
-        return
-    kind.apply = staticmethod(apply)
-    try:
-        yield
-    finally:
-        del kind.apply
 
 
 def running_backward() -> int:

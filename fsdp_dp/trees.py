@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 _LEAVES = frozenset([type(None), bool, int, float, str])
 
@@ -64,6 +64,22 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     if not entries:
         return tree
     mapped = {key: map_tensors(change, entry) for key, entry in entries.items()}
+    if all(mapped[key] is entry for key, entry in entries.items()):
+        return tree
+    return rebuild(tree, mapped)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """Like `tensors_in`, for all that is not a container."""
+    entries = children(tree)
+    return [tree] if entries is None else [x for e in entries.values() for x in leaves_of(e)]
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `map_tensors`, for all that is not a container. A shape counts as one leaf."""
+    if isinstance(tree, Size) or not (entries := children(tree)):
+        return change(tree)
+    mapped = {key: map_leaves(change, entry) for key, entry in entries.items()}
     if all(mapped[key] is entry for key, entry in entries.items()):
         return tree
     return rebuild(tree, mapped)

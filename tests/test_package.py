@@ -36,6 +36,7 @@ LAYERS = [
         "explain",
         "checkpoint",
         "compat",
+        "preparation",
         "engine",
         "verification",
     ),

@@ -1,5 +1,7 @@
 """Fails when torch changes a private API that the library relies on."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,9 +11,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fsdp_dp import torch_compat
+from fsdp_dp import recompute_compat, torch_compat
 from fsdp_dp.parallel import gather
 
 
@@ -118,10 +120,40 @@ def test_a_reentrant_checkpoint_becomes_one_whose_hooks_can_be_left():
             return x.sin()
 
     x = torch.ones(1, requires_grad=True)
-    with torch_compat.checkpoints_not_reentrant():
+    with recompute_compat.repeatable_checkpoints():
         torch.autograd.grad(checkpoint(block, x, use_reentrant=True), x)
     assert runs == [True]
     assert torch_compat.saved_tensors_hooks() is None
+
+
+def test_a_selective_checkpoint_allows_two_backwards_only_inside_the_context():
+    def two_backwards():
+        x = torch.ones(1, 1, requires_grad=True)
+        contexts = functools.partial(
+            create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
+        )
+        y = checkpoint(lambda x: x.mm(x).exp(), x, use_reentrant=False, context_fn=contexts)
+        return [torch.autograd.grad(y, x, retain_graph=True)[0].item() for _ in range(2)]
+
+    with recompute_compat.repeatable_checkpoints():
+        assert two_backwards() == pytest.approx([2 * torch.e] * 2)
+    with pytest.raises(RuntimeError, match="backward an extra time"):
+        two_backwards()
+
+
+def test_a_selective_checkpoint_repeats_the_draws_of_a_custom_operation():
+    @torch.library.custom_op("fsdp_dp_tests::untagged_noise", mutates_args=())
+    def untagged_noise(like: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(like)
+
+    def block(x):
+        return x * torch.rand_like(x) * untagged_noise(x.detach())
+
+    x = torch.ones(8, requires_grad=True)
+    contexts = functools.partial(create_selective_checkpoint_contexts, [])
+    with recompute_compat.repeatable_checkpoints():
+        y = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def test_one_backward_serves_all_rows():

@@ -192,6 +192,21 @@ def test_a_step_is_run_through_its_collate_function():
         verify(model, loader, step=step_of(lambda m, x: loss(m, x, False)), check_loop=False)
 
 
+def test_a_step_is_run_through_the_data_sets_own_batches():
+    model, x = linear_and_rows()
+
+    class Rows(list):
+        def __getitems__(self, indices):
+            return list(self.transform(x[indices]))
+
+    data, step = Rows(x), step_of(lambda m, x: (m(x) - x).square())
+    data.transform = torch.tanh
+    assert 0.9 < verify(model, DataLoader(data, 4), step=step, max_grad_norm=1e-3) < 1.0001
+    data.transform = lambda rows: rows - rows.mean(0)
+    with pytest.raises(UnsupportedModelError, match="__getitems__ mixes examples"):
+        verify(model, DataLoader(data, 4), step=step, max_grad_norm=1e-3)
+
+
 def test_several_views_of_a_record_count_as_one():
     def loss(model, x):
         views = x.repeat_interleave(3, 0)

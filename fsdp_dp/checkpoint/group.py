@@ -50,13 +50,16 @@ class CheckpointGroup:
         except Exception as raised:
             error = raised
         outcomes: list[Any] = [None] * self.size
-        told = isinstance(error, CheckpointError)
-        message = str(error) if told else error and f"rank {self.index} failed: {error!r}"
+        message = cause = None
+        if isinstance(error, CheckpointError):
+            message = str(error)
+        elif error is not None:
+            message, cause = f"rank {self.index} failed: {error!r}", error
         with self.on_device():
             dist.all_gather_object(outcomes, (result, message), self.process_group)
         for _, message in outcomes:
             if message:
-                raise CheckpointError(message) from (None if told else error)
+                raise CheckpointError(message) from cause
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:

@@ -10,14 +10,14 @@ from fsdp_dp.checkpoint import generators
 from fsdp_dp.checkpoint.group import CheckpointGroup
 from fsdp_dp.mechanism import Mechanism
 from fsdp_dp.privacy.keys import Key
-from fsdp_dp.privacy.sampling.matching import Epoch
+from fsdp_dp.privacy.sampling.batches import Epoch
 
 
 def note(
     mechanism: Mechanism, key: Key | None, group: CheckpointGroup
 ) -> tuple[int, dict[str, Any]]:
     """Return the number of the next draw, and what else a resume needs."""
-    draws, epoch = mechanism.ledger.bookmark()
+    draws, epoch = mechanism.ledger.resume_point()
     own, device = mechanism.ledger.epochs.generators, _device_of(mechanism)
     return draws, {
         "schedule": mechanism.schedule_state(),
@@ -51,7 +51,7 @@ class Progress(NamedTuple):
         epoch, orders = None, saved["orders"]
         if saved["epoch"] and saved["loader"] == _loader_hash(mechanism):
             epoch = Epoch(orders[group.index % len(orders)], saved["epoch"]["start"])
-            ledger.account.honour(epoch, saved["epoch"]["paid_at"], self.steps)
+            ledger.account.credit_resumed_epoch(epoch, saved["epoch"]["paid_at"], self.steps)
         elif saved["epoch"]:
             warnings.warn(
                 "The checkpoint was saved in the middle of an epoch, whose batches this loader "

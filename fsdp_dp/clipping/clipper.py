@@ -141,9 +141,9 @@ class Clipper:
         self._recorder.interceptor.batch_shape = calls[0].batch_shape
         with torch.autocast(graph.device.type, enabled=False):
             # Check the model, or find that a check of an earlier step still applies.
-            plan = self._plan(calls, graph, bool(found and found.width_check))
-            if found and plan.checks_widths:
-                self.loop.check_widths(calls, found)
+            plan = self._plan(calls, graph, bool(found and found.padding_check))
+            if found and plan.checks_padding:
+                self.loop.check_padding(calls, found)
             if first_run:
                 self._choose_how_to_wait(batch, graph, plan)
             general = self._general_path.gradients(calls, graph, plan, batch.people)
@@ -258,9 +258,9 @@ class Clipper:
         self.recovery.forget_pending()
         self.dropped.discard_step()
 
-    def _plan(self, calls: list[Call], graph: Graph, widths: bool) -> StepPlan:
+    def _plan(self, calls: list[Call], graph: Graph, padding: bool) -> StepPlan:
         try:
-            return self.planner.plan(calls, graph, self._style, widths)
+            return self.planner.plan(calls, graph, self._style, padding)
         except BaseException:
             self._recorder.schedule.start_over("model")  # a check that was cut short is not passed
             raise

@@ -44,12 +44,11 @@ class Hooks:
         return mechanism_of(stock_ddp.model_in(self._module))
 
 
-def dressed(module: nn.Module) -> nn.Module:
+def with_opacus_attributes(module: nn.Module) -> nn.Module:
     """Give `module` the wrapper's attributes, unless it has its own by these names."""
     hooks = Hooks(module)
-    values = module, hooks.to_standard_module
     if not any(hasattr(module, name) for name in _NAMES):
-        vars(module).update(zip(_NAMES, values, strict=True))
+        vars(module).update(_module=module, to_standard_module=hooks.to_standard_module)
     if not any(hasattr(module, name) for name in _SWITCHES):
         vars(module).update({name: getattr(hooks, name) for name in _SWITCHES})
     return module

@@ -23,6 +23,7 @@ class Numbers(Generic[T]):
     def note(self, number: float, source: T) -> float:
         """Return `number` as an object of its own, which `source_of` then knows."""
         if type(number) is int and 1 < number <= 256:  # Python shares one object for each of these
+            # marshal's format for a long integer of one digit, which it does not look up there
             number = marshal.loads(b"l\x01\x00\x00\x00" + number.to_bytes(2, "little"))
         if type(number) is float or (type(number) is int and not -5 <= number <= 1):
             if len(self._by_id) == _MOST:

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from fsdp_dp.following import operations as ops
 from fsdp_dp.following.tensor import paused
 from fsdp_dp.following.trace import Kind, Node, Ref, Result, upstream
+from fsdp_dp.precision.dtypes import HALF
 from fsdp_dp.random_state import RandomState
-from fsdp_dp.trees import children, rebuild, tensors_in
+from fsdp_dp.trees import leaves_of, map_leaves, tensors_in
 
 Values = dict[Node, list[Any]]
 
@@ -32,16 +33,14 @@ class Replay:
     def __init__(self, refs: Sequence[Ref], also: Sequence[Node], stops: Sequence[Node]) -> None:
         ends = {*also, *(ref.node for ref in refs)}
         self.nodes, self.stops = upstream(ends, stops), set(stops)
-        inner = [node.arguments for node in self.nodes if node not in self.stops]
-        self.read = {(ref.node, ref.slot) for ref in (*refs, *refs_in(inner))}
+        self.inner = [node for node in self.nodes if node not in self.stops]
+        self.arguments = [node.arguments for node in self.inner]
+        self.read = {(ref.node, ref.slot) for ref in (*refs, *refs_in(self.arguments))}
         self.lost: set[Node] = set()  # in the latest run
         self._last_use = {
-            operand: node
-            for node in self.nodes
-            if node not in self.stops
-            for operand in node.operands
-            if operand not in ends
+            operand: node for node in self.inner for operand in node.operands if operand not in ends
         }
+        self.half = any(result.dtype in HALF for node in self.nodes for result in node.results)
         devices = [result.device for node in self.nodes for result in node.results]
         self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
         self.random = RandomState(self.device)
@@ -145,21 +144,6 @@ def resolved(arguments: Any, values: Values) -> Any:
 
     args, kwargs = map_leaves(resolve, arguments)
     return list(args), dict(kwargs)
-
-
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    """Like `map_tensors`, for all that is not a container."""
-    if isinstance(tree, torch.Size) or not (entries := children(tree)):
-        return change(tree)
-    mapped = {key: map_leaves(change, entry) for key, entry in entries.items()}
-    return (
-        tree if all(mapped[k] is entry for k, entry in entries.items()) else rebuild(tree, mapped)
-    )
-
-
-def leaves_of(tree: Any) -> list[Any]:
-    entries = children(tree)
-    return [tree] if entries is None else [x for e in entries.values() for x in leaves_of(e)]
 
 
 def refs_in(tree: Any) -> list[Ref]:

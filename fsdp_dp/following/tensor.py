@@ -200,8 +200,9 @@ class _Reading:
 def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if func in ops.SIZES or func in ops.READ_NONE:
-        for origin in first.ref.node.origins if type(first) is Followed else ():
-            origin.size_was_read = True
+        if type(first) is Followed:
+            for origin in first.ref.node.origins:
+                origin.size_was_read = True
         return func(*args, **kwargs)
     if func in ops.READ_FIRST and type(first) is not Followed:
         return func(*args, **kwargs)
@@ -320,8 +321,9 @@ def _differentiate(func: Any, args: Any, kwargs: Any, recording: bool) -> Any:
             func(*args, **kwargs)
     finally:
         TRACE.backward = None
-    for callback in backward.afterwards if backward else ():
-        callback()
+    if backward:
+        for callback in backward.afterwards:
+            callback()
     return None
 
 

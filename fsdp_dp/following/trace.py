@@ -60,18 +60,23 @@ class Node:
     """One operation. In its `arguments`, a `Ref` stands for each followed tensor."""
 
     __slots__ = (
-        *("kind", "func", "arguments", "operands", "origins", "signature", "number", "results"),
-        *(
-            "values",
-            "leaf",
-            "inputs",
-            "line",
-            "differentiable",
-            "in_function",
-            "autocast",
-            "any_width",
-            "__weakref__",
-        ),
+        "__weakref__",
+        "any_width",
+        "arguments",
+        "autocast",
+        "differentiable",
+        "func",
+        "in_function",
+        "inputs",
+        "kind",
+        "leaf",
+        "line",
+        "number",
+        "operands",
+        "origins",
+        "results",
+        "signature",
+        "values",
     )
 
     def __init__(

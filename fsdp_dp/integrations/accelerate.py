@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from fsdp_dp.engine import PrivacyEngine
-from fsdp_dp.integrations import common
+from fsdp_dp.integrations import common, fsdp_options
 
 with common.needs_extra("hf"):
     from accelerate import Accelerator
@@ -50,18 +50,19 @@ def prepare_private(
     """
     if (kind := accelerator.distributed_type.name) in _OTHER_STRATEGIES:
         raise ValueError(f"fsdp_dp cannot train under {kind}; configure Accelerate for DDP or FSDP")
-    if precision is None and accelerator.mixed_precision != "no":
-        precision = accelerator.mixed_precision
+    precision = common.precision_or(precision, accelerator.mixed_precision)
     common.require_all_ranks(accelerator.num_processes, "the accelerator", "cpu=True")
     for name, thing in (("model", module), ("optimizer", optimizer), ("loader", data_loader)):
         if getattr(thing, "_is_accelerate_prepared", False) and not is_taken_over(thing):
             raise ValueError(f"the {name} is prepared already; leave it out of accelerator.prepare")
-    shard = kind == "FSDP" or common.launched_with_fsdp() if shard is None else shard
+    if shard is None:
+        shard = kind == "FSDP" or fsdp_options.launched_with_fsdp()
+    fsdp_options.warn_of_ignored(accelerator)
     common.distribute(module, accelerator.device, shard, precision, optimizer)
 
     parts = accelerator.gradient_accumulation_steps
     processes = 1 if accelerator.split_batches else accelerator.num_processes
-    data_loader = common.enlarged(data_loader, parts, processes)
+    data_loader = common.with_total_batch_size(data_loader, parts, processes)
     first, private, *criterion, loader = common.make_private(
         engine, module=module, optimizer=optimizer, data_loader=data_loader, **arguments
     )

@@ -1,4 +1,4 @@
-"""The methods of an Accelerator that a private run needs to behave otherwise."""
+"""Overrides of an Accelerator's methods for a private run, and the loader that it gets."""
 
 import contextlib
 from collections.abc import Iterator
@@ -71,8 +71,8 @@ class _Methods:
             accelerator.scaler = torch.amp.GradScaler(enabled=False)
         names = [name for name in vars(_Methods) if not name.startswith("_")]
         vars(accelerator).update({name: getattr(self, name) for name in names})
-        accelerator.register_save_state_pre_hook(lambda _, __, path: self._each("save", path))
-        accelerator.register_load_state_pre_hook(lambda _, path: self._each("load", path))
+        accelerator.register_save_state_pre_hook(self._save_runs)
+        accelerator.register_load_state_pre_hook(self._load_runs)
 
     def clip_grad_norm_(self, *_: Any, **__: Any) -> Tensor:
         common.warn_of_batch_clipping("Accelerate's gradient clipping")
@@ -112,7 +112,7 @@ class _Methods:
         return gather.wholes(model.state_dict(), self._accelerator.is_local_main_process)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        self._withdraw()
+        self._unregister_private_objects()
         folder = self._own.save_state(self._accelerator, *args, **kwargs)
         # The generators' state shows the draws' sizes, and a seed that may also be the key's.
         name = f"{utils.RNG_STATE_NAME}_{self._accelerator.process_index}.pkl"
@@ -120,7 +120,7 @@ class _Methods:
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        self._withdraw()
+        self._unregister_private_objects()
         self._own.load_state(self._accelerator, *args, **kwargs)
         self._accelerator.step = 0  # the loader goes on with a whole draw
 
@@ -128,13 +128,19 @@ class _Methods:
         self.runs.clear()
         return self._own.free_memory(self._accelerator, *objects)
 
-    def _withdraw(self) -> None:
+    def _unregister_private_objects(self) -> None:
         """Leave private objects that `prepare` has got as well to the engine's checkpoint."""
         for listed in (self._accelerator._models, self._accelerator._optimizers):
             listed[:] = [thing for thing in listed if not is_taken_over(thing)]
 
-    def _each(self, verb: str, path: str) -> None:
+    def _save_runs(self, _models: Any, _weights: Any, path: str) -> None:
         for number, (module, (engine, optimizer)) in enumerate(self.runs.items()):
-            folder = Path(path, f"{common.FOLDER}_{number}" if number else common.FOLDER)
-            method = engine.save_checkpoint if verb == "save" else engine.load_checkpoint
-            method(folder, module=module, optimizer=optimizer)
+            engine.save_checkpoint(_folder_of(number, path), module=module, optimizer=optimizer)
+
+    def _load_runs(self, _models: Any, path: str) -> None:
+        for number, (module, (engine, optimizer)) in enumerate(self.runs.items()):
+            engine.load_checkpoint(_folder_of(number, path), module=module, optimizer=optimizer)
+
+
+def _folder_of(run: int, path: str) -> Path:
+    return Path(path, f"{common.FOLDER}_{run}" if run else common.FOLDER)

@@ -33,15 +33,6 @@ from fsdp_dp.privacy.sampling.loader import PrivateLoader
 
 FOLDER = "fsdp_dp"  # of the engine's checkpoint, inside the library's
 
-# Options of `accelerate launch --use_fsdp`, with the values that ask for what happens anyway.
-_PLUGIN_OPTIONS = {
-    "fsdp_offload_params": ("false",),
-    "fsdp_activation_checkpointing": ("false",),
-    "fsdp_reshard_after_forward": ("true", "full_shard", "1"),
-    "fsdp_sharding_strategy": ("full_shard", "1"),
-    "fsdp_ignored_modules": (),
-}
-
 
 @contextlib.contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
@@ -58,21 +49,9 @@ def require_all_ranks(counted: int, by: str, fix: str) -> None:
         raise ValueError(f"{by} counts {counted} of the {running} processes; on CPUs, set {fix}")
 
 
-def launched_with_fsdp() -> bool:
-    """Tell whether Accelerate was given an FSDP plugin. On CPUs, its state does not show that."""
-    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-
-
-def warn_of_plugin_options() -> None:
-    """Name the launch's FSDP options that ask for another use of memory than FSDP2Wrapper's."""
-    given = {name: os.environ.get(name.upper(), "").lower() for name in _PLUGIN_OPTIONS}
-    unread = [name for name, value in given.items() if value not in ("", *_PLUGIN_OPTIONS[name])]
-    if unread and launched_with_fsdp():
-        warnings.warn(
-            f"fsdp_dp does not apply {', '.join(unread)}. To choose how the model is sharded, pass "
-            "one that FSDP2Wrapper has wrapped. For checkpointing, use the model's own.",
-            stacklevel=4,
-        )
+def precision_or(setting: Any, mixed_precision: str) -> Any:
+    """Return the user's precision `setting`, or else Hugging Face's `mixed_precision`, if set."""
+    return mixed_precision if setting is None and mixed_precision != "no" else setting
 
 
 def computes_in_half(model: nn.Module) -> bool:
@@ -103,7 +82,6 @@ def distribute(
     if not dist.is_initialized():
         set_up_whole(model.to(device), Precision.read(precision))
     elif shard:
-        warn_of_plugin_options()
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         FSDP2Wrapper(model, mesh=mesh, precision=precision)
@@ -115,9 +93,10 @@ def distribute(
 
 def make_private(engine: PrivacyEngine, **arguments: Any) -> tuple[Any, ...]:
     arguments = with_user_ids(arguments)
-    shared_out = isinstance(getattr(arguments["data_loader"], "sampler", None), DistributedSampler)
+    sampler = getattr(arguments["data_loader"], "sampler", None)
     several = dist.is_initialized() and dist.get_world_size() > 1
-    if arguments.get("poisson_sampling") is False and several and not shared_out:
+    fixed_batches = arguments.get("poisson_sampling") is False
+    if fixed_batches and several and not isinstance(sampler, DistributedSampler):
         raise ValueError("with poisson_sampling=False, give the loader a DistributedSampler")
     if "target_epsilon" not in arguments:
         return engine.make_private(**arguments)
@@ -141,12 +120,13 @@ def keep_to_target(
     engine: PrivacyEngine, optimizer: Optimizer, target: float, delta: float, steps: int
 ) -> None:
     """After a resume, choose the noise anew unless the `steps` left end just under the target."""
+    if steps <= 0:
+        return
     mechanism, accountant = mechanism_in(optimizer), engine.accountant.mechanism()
     history, ledger = mechanism.ledger.account.history, mechanism.ledger
     price = functools.partial(ledger.price_of_the_rest, steps=steps)
     end = accountants.epsilon(history + price(mechanism.plan.noise_multiplier), delta, accountant)
-    stays = mechanism.layout.ranks.first_ranks_number(0.99 * target <= end.value <= target)
-    if steps > 0 and not stays:
+    if not mechanism.layout.ranks.first_ranks_number(0.99 * target <= end.value <= target):
         sigma = accountants.calibrate_the_rest(target, delta, accountant, history, price)
         sigma, before = mechanism.layout.ranks.first_ranks_number(sigma), mechanism.plan
         mechanism.set_noise_multiplier(sigma)
@@ -157,12 +137,10 @@ def keep_to_target(
                 f"{steps} steps left. Save checkpoints at multiples of {bands} steps.",
                 stacklevel=2,
             )
-    if steps > 0:
-        budget = Budget(target, delta, accountant)
-        ledger.hold_to(budget, price(mechanism.plan.noise_multiplier), steps)
+    ledger.hold_to(Budget(target, delta, accountant), price(mechanism.plan.noise_multiplier), steps)
 
 
-def enlarged(loader: DataLoader[Any], parts: int, devices: int) -> DataLoader[Any]:
+def with_total_batch_size(loader: DataLoader[Any], parts: int, devices: int) -> DataLoader[Any]:
     """Return `loader` as the engine must read it, for draws of `parts` batches on each device."""
     batcher = getattr(loader, "batch_sampler", None)
     if type(batcher) is not BatchSampler:
@@ -185,7 +163,7 @@ def accumulate(optimizer: Optimizer, loader: PrivateLoader, parts: int) -> None:
     loader.least_parts = mechanism.clipper.scale.loss_divisor = parts
 
 
-def laid_out(value: Any, like: Any) -> Any:
+def sharded_like(value: Any, like: Any) -> Any:
     """Return this rank's shard of `value`, if `like` is sharded and has its shape."""
     if isinstance(like, DTensor) and isinstance(value, Tensor) and value.shape == like.shape:
         return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)

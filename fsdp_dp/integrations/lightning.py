@@ -128,7 +128,8 @@ class DPStrategy(DDPStrategy):
         assert self.lightning_module is not None
         own = self.lightning_module.state_dict()
         state = {
-            name: common.laid_out(v, own.get(name)) for name, v in checkpoint["state_dict"].items()
+            name: common.sharded_like(v, own.get(name))
+            for name, v in checkpoint["state_dict"].items()
         }
         self.lightning_module.load_state_dict(state, strict=strict)
 
@@ -155,7 +156,9 @@ class DPStrategy(DDPStrategy):
         mechanism.ledger.account.load(account)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         state["state"] = {
-            number: {key: common.laid_out(value, parameters[number]) for key, value in own.items()}
+            number: {
+                key: common.sharded_like(value, parameters[number]) for key, value in own.items()
+            }
             for number, own in state["state"].items()
         }
         optimizer.original_optimizer.load_state_dict(state)
@@ -260,7 +263,7 @@ class _Batches:
     def __init__(
         self, loader: DataLoader[Any], parts: int, devices: int, arguments: Mapping[str, Any]
     ) -> None:
-        larger, self.parts = common.enlarged(loader, parts, devices), parts
+        larger, self.parts = common.with_total_batch_size(loader, parts, devices), parts
         self.arguments = people.with_user_ids({**arguments, "data_loader": larger})
         self.private: PrivateLoader | None = None
         self.sampler, self.draws = getattr(loader, "sampler", None), len(larger)

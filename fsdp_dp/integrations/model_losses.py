@@ -35,7 +35,8 @@ def needs_labels(model: Any) -> bool:
 
 
 def predicts_next_tokens(model: Any) -> bool:
-    return getattr(base_of(model), "can_generate", bool)() and not is_encoder_decoder(model)
+    base = base_of(model)
+    return hasattr(base, "can_generate") and base.can_generate() and not is_encoder_decoder(model)
 
 
 def are_known(labels: Mapping[str, Tensor]) -> bool:

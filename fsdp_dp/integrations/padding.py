@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_dp.clipping.checks import padding
-from fsdp_dp.clipping.checks.mixing import rounding_allowed
+from fsdp_dp.clipping.checks.tolerances import rounding_allowed
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following.lines import quoted
@@ -67,7 +67,7 @@ class PaddingCheck:
         other_padding = _run(model, losses, refilled, [])[1]
         # The loss gets the first run's outputs again, so that their rounding plays no part.
         loss_alone, alone = _run(model, losses, bare, outputs)
-        tolerance = 10 * rounding_allowed(half)[0]
+        tolerance = 10 * rounding_allowed(half).same_kernels
         same = torch.allclose(loss.flatten()[:1], loss_alone.flatten()[:1], tolerance, 1e-6, True)
         if loss.dim() and not same:  # a scalar may be the model's own, with its rounding
             code = getattr(source, "__code__", None)

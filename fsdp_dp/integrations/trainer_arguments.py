@@ -1,6 +1,5 @@
 """DPTrainer's privacy settings, and the Trainer's own that it cannot follow."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,10 +86,3 @@ def check_training_arguments(args: Any) -> None:
         raise ValueError("load_best_model_at_end needs whole checkpoints; drop save_only_model")
     if args.max_grad_norm not in (0, 1, None):
         common.warn_of_batch_clipping("TrainingArguments.max_grad_norm")
-    defaults = {"min_num_params", "xla", "xla_fsdp_v2", "xla_fsdp_grad_ckpt", "version"}
-    if unread := sorted((args.fsdp_config or {}).keys() - defaults):
-        warnings.warn(
-            f"DPTrainer does not apply {', '.join(unread)}. To choose how the model is sharded, "
-            "pass one that FSDP2Wrapper has wrapped.",
-            stacklevel=3,
-        )

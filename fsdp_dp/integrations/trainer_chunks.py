@@ -32,9 +32,9 @@ class Tokens(NamedTuple):
 class TrainerChunks:
     """Gives what `model_losses.example_losses` would, without the whole logits."""
 
-    def __init__(self, model: Any, wanted: bool, speaks: bool) -> None:
-        self._model, self._speaks = model, speaks
-        self.pays = wanted and has_large_vocabulary(model)
+    def __init__(self, model: Any, wanted: bool, warns: bool) -> None:
+        self._model, self._warns = model, warns
+        self.enabled = wanted and has_large_vocabulary(model)
         self._tried: dict[float, ChunkedLoss | None] = {}  # by the label smoothing
 
     def losses(
@@ -43,7 +43,7 @@ class TrainerChunks:
         """Return one loss per example, unless that needs the whole logits."""
         if (loss := self._loss_for(inputs, labels, smoothing)) is None:
             return None
-        return loss(labels["labels"], **_without_labels(inputs))
+        return loss(labels["labels"], **without_labels(inputs))
 
     def by_token(
         self, labels: Tensor, inputs: Mapping[str, Any], smoothing: float = 0.0, whole: bool = False
@@ -87,7 +87,7 @@ class TrainerChunks:
         return self._tried.get(smoothing)
 
     def _fits(self, inputs: Mapping[str, Any], labels: Mapping[str, Tensor]) -> bool:
-        if not self.pays or labels.keys() != {"labels"}:
+        if not self.enabled or labels.keys() != {"labels"}:
             return False
         target, model = labels["labels"], self._model
         if not isinstance(target, Tensor) or target.dim() != 2 or target.is_floating_point():
@@ -97,7 +97,7 @@ class TrainerChunks:
         return not model_losses.needs_labels(model)
 
     def _try(self, inputs: Mapping[str, Any], smoothing: float) -> ChunkedLoss | None:
-        model, labels, others = self._model, inputs["labels"], _without_labels(inputs)
+        model, labels, others = self._model, inputs["labels"], without_labels(inputs)
         outputs = model(**inputs if model_losses.needs_labels(model) else others)
         expected = model_losses.example_losses(model, outputs, {"labels": labels}, smoothing)
         del outputs
@@ -105,11 +105,11 @@ class TrainerChunks:
         loss = ChunkedLoss(model, shift=shift, label_smoothing=smoothing)
         if (obstacle := obstacle_to(loss, expected, labels, **others)) is None:
             return loss
-        if self._speaks:
+        if self._warns:
             message = f"The model's whole logits are computed, as {obstacle}."
             logging.getLogger("fsdp_dp").warning(message)
         return None
 
 
-def _without_labels(inputs: Mapping[str, Any]) -> dict[str, Any]:
+def without_labels(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name != "labels"}

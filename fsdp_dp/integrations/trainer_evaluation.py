@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Seq2SeqTrainer, Trainer
 
 from fsdp_dp.integrations import model_losses
-from fsdp_dp.integrations.trainer_logs import Figures, Tally, figure
+from fsdp_dp.integrations.trainer_logs import Metrics, RunningMeans, metric_rows
 
 _NEW_TOKENS = 20  # that `generate` adds where nothing sets a length
 
@@ -22,13 +22,13 @@ class EvaluatingTrainer(Trainer):
     Mixed with a `Seq2SeqTrainer`, it leaves generating to that.
     """
 
-    _figures: Figures  # that the latest `compute_loss` has measured besides the losses
+    _batch_metrics: Metrics  # that the latest `compute_loss` has measured besides the losses
     _generation: Mapping[str, Any]  # for `generate`, in the evaluation under way
-    _evaluated: Tally | None
+    _evaluated: RunningMeans | None
     _batch_losses: list[Tensor]  # that `prediction_step` has returned in that evaluation
 
     def _set_up_evaluation(self) -> None:
-        self._figures, self._generation, self._evaluated = {}, {}, None
+        self._batch_metrics, self._generation, self._evaluated = {}, {}, None
         self._batch_losses = []
         if (given := getattr(self.args, "generation_config", None)) is not None:
             self.model.generation_config = Seq2SeqTrainer.load_generation_config(given)
@@ -51,15 +51,16 @@ class EvaluatingTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._evaluated, self._batch_losses = (tally := Tally()), []
+        running = RunningMeans()
+        self._evaluated, self._batch_losses = running, []
         try:
-            with self._noting_losses("prediction_step") as seen:
+            with self._recording_losses("prediction_step") as seen:
                 output = super().evaluation_loop(
                     dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
                 )
         finally:
             self._evaluated = None
-        means = tally.means()
+        means = running.means()
         if list(map(id, seen)) != list(map(id, self._batch_losses)):  # an override has its own
             means.pop("loss", None)
         output.metrics.update({f"{metric_key_prefix}_{k}": v for k, v in means.items()})
@@ -70,13 +71,13 @@ class EvaluatingTrainer(Trainer):
     ) -> Any:
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
         generates = generates and not isinstance(self, Seq2SeqTrainer)
-        labels, self._figures = self._labels(inputs), {}
+        labels, self._batch_metrics = self._labels(inputs), {}
         loss_only = prediction_loss_only or generates
         losses = logits = targets = None
         if loss_only and model is self.model:
             losses = self._losses_without_logits(inputs)
         if losses is None and (labels or not generates):
-            with self._noting_losses("compute_loss") as seen:
+            with self._recording_losses("compute_loss") as seen:
                 found = super().prediction_step(model, inputs, loss_only, *args, **kwargs)
             losses, logits, targets = found
             if len(seen) == 1 and losses is not None and _is_mean(losses, seen[0]):
@@ -86,10 +87,10 @@ class EvaluatingTrainer(Trainer):
             logits, targets = self._generate(inputs), inputs.get("labels")
         if losses is None:
             return None, logits, targets
-        figures = {"loss": self._counted(losses, labels), **self._figures}
-        mean = torch.div(*figures["loss"].sum(0))
+        metrics = {"loss": self._counted(losses, labels), **self._batch_metrics}
+        mean = torch.div(*metrics["loss"].sum(0))
         if self._evaluated is not None:
-            self._evaluated.add({name: self._gathered(rows) for name, rows in figures.items()})
+            self._evaluated.add({name: self._gathered(rows) for name, rows in metrics.items()})
             self._batch_losses.append(mean)
         return mean, logits, targets
 
@@ -101,29 +102,31 @@ class EvaluatingTrainer(Trainer):
         return None
 
     @contextlib.contextmanager
-    def _noting_losses(self, method: str) -> Iterator[list[Tensor]]:
+    def _recording_losses(self, method: str) -> Iterator[list[Tensor]]:
         """Keep the losses that `method` returns, of which the Trainer passes on only the mean."""
         seen, own, patched = [], getattr(self, method), method in vars(self)
 
-        def noting(*args: Any, **kwargs: Any) -> Any:
+        def recording(*args: Any, **kwargs: Any) -> Any:
             result = own(*args, **kwargs)
             if (losses := result[0] if isinstance(result, tuple) else result) is not None:
                 seen.append(losses)
             return result
 
-        self.__dict__[method] = noting
+        self.__dict__[method] = recording
         try:
             yield seen
         finally:
-            del self.__dict__[method]
-            self.__dict__.update({method: own} if patched else {})
+            if patched:
+                self.__dict__[method] = own
+            else:
+                del self.__dict__[method]
 
     def _counted(self, losses: Tensor, labels: Mapping[str, Tensor]) -> Tensor:
         losses = losses.detach().flatten()
         counts = model_losses.have_labels(labels, len(losses), losses.device)
         if self.args.logging_nan_inf_filter:
             counts = counts & losses.isfinite()
-        return figure(losses.where(counts, 0), counts)
+        return metric_rows(losses.where(counts, 0), counts)
 
     def _gathered(self, rows: Tensor) -> Tensor:
         """Return all ranks' rows, without those of the examples that fill up the last batch."""
@@ -161,10 +164,9 @@ class EvaluatingTrainer(Trainer):
         if args.generation_max_length is not None and "max_new_tokens" not in options:
             options.setdefault("max_length", args.generation_max_length)
         answers = set(self._labels(inputs))
-        if getattr(inputs.get("decoder_input_ids"), "shape", 0) == getattr(
-            inputs.get("labels"), "shape", 1
-        ):
-            answers |= {"decoder_input_ids", "decoder_attention_mask"}
+        decoder_ids, labels = inputs.get("decoder_input_ids"), inputs.get("labels")
+        if decoder_ids is not None and labels is not None and decoder_ids.shape == labels.shape:
+            answers |= {"decoder_input_ids", "decoder_attention_mask"}  # made from the labels
         prompts = {name: value for name, value in inputs.items() if name not in answers}
         with torch.no_grad():
             tokens = self.model.generate(**prompts, **options)

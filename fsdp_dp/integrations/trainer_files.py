@@ -31,14 +31,14 @@ class SavingTrainer(Trainer):
 
     privacy: PrivacyArguments
     privacy_engine: PrivacyEngine
-    _parts: int  # the user's `gradient_accumulation_steps`
+    _accumulation_steps: int  # the user's `gradient_accumulation_steps`
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model whole, with `privacy.json` once it has trained. All ranks call this."""
         folder, args = Path(output_dir or self.args.output_dir), self.args
         state = state_to_save(self.model, args.should_save)
         if args.should_save:
-            with self._stating_accumulation(self._parts):
+            with self._accumulation_steps_set_to(self._accumulation_steps):
                 self._save(str(folder), state_dict=state)
             self._write_record(folder)
         if list(fsdp_modules(self.model)):  # or a rank that fails as it exits would end the writer
@@ -77,7 +77,7 @@ class SavingTrainer(Trainer):
         super()._push_from_checkpoint(folder)
 
     @contextlib.contextmanager
-    def _stating_accumulation(self, steps: int) -> Iterator[None]:
+    def _accumulation_steps_set_to(self, steps: int) -> Iterator[None]:
         before, self.args.gradient_accumulation_steps = self.args.gradient_accumulation_steps, steps
         try:
             yield
@@ -105,7 +105,7 @@ class SavingTrainer(Trainer):
         with safe_open(file, "pt") as saved:
             for name in sorted(frozen_base(self.model, state).intersection(saved.keys())):
                 if (value := saved.get_tensor(name)).shape == state[name].shape:
-                    state[name].copy_(common.laid_out(value, state[name]))
+                    state[name].copy_(common.sharded_like(value, state[name]))
 
     def _state(self) -> dict[str, Any]:
         return {"module": self.model, "optimizer": self.optimizer, "schedulers": self.lr_scheduler}

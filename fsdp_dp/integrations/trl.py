@@ -6,6 +6,7 @@ here, as TRL's own divide by the batch's tokens and gather over the ranks.
 
 import copy
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fsdp_dp.following.tensor import plain
-from fsdp_dp.integrations import common, model_losses, preferences, trainer_lengths, trl_arguments
-from fsdp_dp.integrations.reference import Reference, labels_and_inputs
-from fsdp_dp.integrations.trainer_chunks import Tokens, TrainerChunks
+from fsdp_dp.integrations import common, dpo_losses, model_losses, trainer_lengths, trl_arguments
+from fsdp_dp.integrations.dpo_reference import Reference, labels_and_inputs
+from fsdp_dp.integrations.trainer_chunks import Tokens, TrainerChunks, without_labels
 from fsdp_dp.losses import example_means
 from fsdp_dp.parallel.fsdp import fsdp_modules
 from fsdp_dp.privacy.sampling.epochs import refuse_stream
@@ -25,12 +26,12 @@ with common.needs_extra("trl"):
     from transformers import DataCollatorWithFlattening
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from fsdp_dp.integrations.trainer_logs import figure
+from fsdp_dp.integrations.trainer_logs import metric_rows
 from fsdp_dp.integrations.transformers import DPTrainer, PrivacyArguments
 
 __all__ = ["DPDPOTrainer", "DPSFTTrainer", "PrivacyArguments"]
 
-_COMPARED = 32  # pairs from which those that try a reference model come, if no length is known
+_COMPARED = 32  # pairs that are searched for a short and a long one, if no lengths are known
 
 
 class _TRLTrainer(DPTrainer):
@@ -60,7 +61,7 @@ class DPSFTTrainer(_TRLTrainer, SFTTrainer):
 
     def __init__(self, model: Any, args: Any = None, *others: Any, **options: Any) -> None:
         super().__init__(model, args or SFTConfig(_folder_for(model, "SFT")), *others, **options)
-        if not (option := trl_arguments.packing_option(args := self.args)):
+        if not (option := trl_arguments.packing_option(self.args)):
             return
         if self._is_vision_dataset:
             raise ValueError("records with images cannot be packed; drop packing and padding_free")
@@ -68,8 +69,8 @@ class DPSFTTrainer(_TRLTrainer, SFTTrainer):
             raise ValueError(
                 f"a learnt prompt would precede only a row's first record; drop {option}"
             )
-        if args.packing:
-            self._pack_up_to(args.max_length)
+        if self.args.packing:
+            self._pack_up_to(self.args.max_length)
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, **_: Any
@@ -77,13 +78,12 @@ class DPSFTTrainer(_TRLTrainer, SFTTrainer):
         """Return each record's mean loss over its own labels."""
         if self.compute_loss_func is not None:
             return super().compute_loss(model, {**inputs, "use_cache": False}, return_outputs)
-        others = {name: value for name, value in inputs.items() if name != "labels"}
-        smoothing = self.args.label_smoothing_factor
+        others, smoothing = without_labels(inputs), self.args.label_smoothing_factor
         tokens = self._chunks.by_token(inputs["labels"], others, smoothing, whole=return_outputs)
         terms = tokens.losses
         if self.args.loss_type == "dft":  # each token weighs as much as its probability
             terms = terms * terms.detach().neg().exp()
-        self._figures = {"mean_token_accuracy": _accuracy(tokens)}
+        self._batch_metrics = {"mean_token_accuracy": _accuracy(tokens)}
         losses = example_means(terms, tokens.targets, -100)
         return (losses, tokens.outputs) if return_outputs else losses
 
@@ -142,7 +142,7 @@ class DPDPOTrainer(_TRLTrainer, DPOTrainer):
         if self.ref_model is not None:
             model = self.ref_model.requires_grad_(False).eval()
             common.distribute(model, args.device, any(fsdp_modules(self.model)), self._precision)
-            chunks = TrainerChunks(model, self.privacy.chunked_loss, speaks=False)
+            chunks = TrainerChunks(model, self.privacy.chunked_loss, warns=False)
         under_adapters = self.ref_model is None and hasattr(model, "disable_adapter")
         self._reference = Reference(model, chunks, under_adapters, args.ld_alpha)
         if args.precompute_ref_log_probs:
@@ -165,15 +165,15 @@ class DPDPOTrainer(_TRLTrainer, DPOTrainer):
         args, reference = self.args, self._reference_log_probabilities(inputs)
         whole = return_outputs or args.use_weighting
         tokens = self._chunks.by_token(*labels_and_inputs(inputs), whole=whole)
-        own = -preferences.answer_losses(tokens.losses, tokens.counted, args.ld_alpha)
+        own = -dpo_losses.answer_losses(tokens.losses, tokens.counted, args.ld_alpha)
         ratios, counts = own - reference, tokens.counted.sum(1).clamp(min=1)
         sizes, means = inputs["completion_mask"].sum(1).clamp(min=1), tokens.losses.sum(1) / counts
-        columns = (t.chunk(2) for t in (ratios, preferences.scores(ratios, args), sizes, means))
-        chosen, rejected = (preferences.Answers(*side) for side in zip(*columns, strict=True))
-        losses = preferences.pair_losses(chosen, rejected, args)
+        columns = (t.chunk(2) for t in (ratios, dpo_losses.scores(ratios, args), sizes, means))
+        chosen, rejected = (dpo_losses.Answers(*side) for side in zip(*columns, strict=True))
+        losses = dpo_losses.pair_losses(chosen, rejected, args)
         if args.use_weighting:
-            losses = losses * torch.mul(*_likeness_to_samples(tokens, counts).chunk(2))
-        self._figures = _pair_figures(args.beta * plain(ratios), plain(own), tokens)
+            losses = losses * torch.mul(*_wpo_weights(tokens, counts).chunk(2))
+        self._batch_metrics = _pair_metrics(args.beta * plain(ratios), plain(own), tokens)
         return (losses, tokens.outputs) if return_outputs else losses
 
     def compute_ref_log_probs(self, model: Any, inputs: Any) -> tuple[Tensor, ...]:
@@ -219,22 +219,24 @@ class DPDPOTrainer(_TRLTrainer, DPOTrainer):
         elif held_out is not None:
             self.eval_dataset = self._precompute_ref_logps(held_out, "eval", size)
 
-    def _try_the_loss(self, loader: DataLoader[Any]) -> bool:
-        """The engine checks the trained model. Try the reference model too, if it is another."""
+    def _check_loss(self, loader: DataLoader[Any]) -> bool:
+        """The engine checks the trained model. Check the reference model too, if it is another."""
         data: Any = loader.dataset
         reference = self._reference
-        meet = self._most_records() != 1 or self.args.precompute_ref_log_probs
+        meet = self._max_physical_batch_size() != 1 or self.args.precompute_ref_log_probs
         if self.ref_model is not None and self.privacy.check_loop and meet:
             assert reference is not None
             if (lengths := self._read_lengths(loader).lengths) is not None:
                 short, long = (data[int(place)] for place in (lengths.argmin(), lengths.argmax()))
             else:
-                pairs = [data[place] for place in range(0, len(data), -(-len(data) // _COMPARED))]
-                short, *_, long = sorted(pairs * 2, key=lambda pair: len(str(pair)))
+                stride = math.ceil(len(data) / _COMPARED)
+                pairs = [data[place] for place in range(0, len(data), stride)]
+                pairs.sort(key=lambda pair: len(str(pair)))
+                short, long = pairs[0], pairs[-1]
             half = common.computes_in_half(self.ref_model)
             batches = self._batch_of([short, short]), self._batch_of([short, long])
             reference.require_pairs_apart(*batches, 0.03 if half else 1e-3)
-        return super()._try_the_loss(loader)
+        return super()._check_loss(loader)
 
     def _read_lengths(self, loader: DataLoader[Any]) -> trainer_lengths.Reading:
         """A pair takes two rows, as wide as its longer answer with the prompt."""
@@ -253,17 +255,17 @@ def _folder_for(model: Any, method: str) -> str:
 
 def _accuracy(tokens: Tokens) -> Tensor:
     targets = plain(tokens.targets)
-    return figure((plain(tokens.predictions) == targets).sum(1), (targets != -100).sum(1))
+    return metric_rows((plain(tokens.predictions) == targets).sum(1), (targets != -100).sum(1))
 
 
-def _likeness_to_samples(tokens: Tokens, counts: Tensor) -> Tensor:
+def _wpo_weights(tokens: Tokens, counts: Tensor) -> Tensor:
     """Return each answer's weight in WPO: its tokens' probability over that of sampled ones."""
     logits = tokens.outputs["logits"].detach().float()
     sampled = (2 * logits).logsumexp(-1) - 2 * logits.logsumexp(-1)
     return (-((tokens.losses.detach() + sampled) * tokens.counted).sum(1) / counts).exp()
 
 
-def _pair_figures(rewards: Tensor, log_probabilities: Tensor, tokens: Tokens) -> dict[str, Tensor]:
+def _pair_metrics(rewards: Tensor, log_probabilities: Tensor, tokens: Tokens) -> dict[str, Tensor]:
     chosen, rejected = rewards.chunk(2)
     values = {
         "rewards/chosen": chosen,
@@ -273,4 +275,4 @@ def _pair_figures(rewards: Tensor, log_probabilities: Tensor, tokens: Tokens) ->
         **dict(zip(("logps/chosen", "logps/rejected"), log_probabilities.chunk(2), strict=True)),
     }
     accuracy = {"mean_token_accuracy": _accuracy(tokens)[: len(chosen)]}
-    return accuracy | {name: figure(value) for name, value in values.items()}
+    return accuracy | {name: metric_rows(value) for name, value in values.items()}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fsdp_dp.integrations import preferences
+from fsdp_dp.integrations import dpo_losses
 
 
 def check_common(args: Any) -> None:
@@ -11,11 +11,6 @@ def check_common(args: Any) -> None:
             "activation_offloading does not reach what is kept for clipping; drop it, and lower "
             "per_device_train_batch_size or set max_physical_tokens"
         )
-    for name in ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"):
-        if (getattr(args, name, None) or {}).get("selective"):
-            raise ValueError(
-                f"a selective checkpoint cannot be clipped; drop selective from {name}"
-            )
 
 
 def check_sft(args: Any, collator: Any) -> None:
@@ -34,13 +29,11 @@ def check_dpo(args: Any) -> None:
     if not hasattr(args, "loss_type"):
         raise TypeError(f"DPDPOTrainer needs a DPOConfig as args, got {type(args).__name__}")
     for name in args.loss_type:
-        if name not in preferences.LOSSES:
+        if name not in dpo_losses.LOSSES:
             why = "sorts the batch, which mixes its pairs" if "aot" in name else "is not known"
-            raise ValueError(
-                f"loss_type={name!r} {why}; use one of {', '.join(preferences.LOSSES)}"
-            )
-    if args.f_divergence_type not in preferences.DIVERGENCES:
-        known = ", ".join(preferences.DIVERGENCES)
+            raise ValueError(f"loss_type={name!r} {why}; use one of {', '.join(dpo_losses.LOSSES)}")
+    if args.f_divergence_type not in dpo_losses.DIVERGENCES:
+        known = ", ".join(dpo_losses.DIVERGENCES)
         raise ValueError(
             f"f_divergence_type must be one of {known}, got {args.f_divergence_type!r}"
         )

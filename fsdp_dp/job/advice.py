@@ -11,9 +11,7 @@ from fsdp_dp.privacy.accounting import accountants
 from fsdp_dp.privacy.accounting.history import Gaussian, sampled
 from fsdp_dp.privacy.noise.banded import best_coefficients, squared_error
 
-_FAR_TOO_SMALL = (
-    10  # a batch is, if its mean gradient has so many times the noise that it need have
-)
+_FAR_TOO_SMALL = 10  # times the noise on the mean gradient of a batch that is large enough
 _BANDS = (2, 4, 8, 16, 32, 64)
 _WORTH_IT = 0.85  # of the error of independent noise
 
@@ -30,17 +28,16 @@ class Advice:
     def on_batches(self, steps: int) -> Iterator[str]:
         """Compare batch sizes and lengths of training, with independent noise."""
         own, units = self._config.train.batch_size, self._units
-        enough = min(units, math.ceil(float(f"{units * math.sqrt(self._epsilon / steps):.2g}")))
+        saturation = units * math.sqrt(self._epsilon / steps)
+        enough = min(units, math.ceil(float(f"{saturation:.2g}")))  # to two digits
         sizes = {min(size, units) for size in (max(own // 4, 1), own, 4 * own, enough)}
         rows = [(size, steps) for size in sorted(sizes)]
         rows += [(own, other) for other in (max(steps // 4, 1), 4 * steps) if other != steps]
         yield f"other settings at epsilon {self._epsilon:.3g}, with independent noise:"
         yield "       batch     steps    epochs     sigma   sigma/batch      cost"
         for size, count in rows:
-            sigma, mark = (
-                self._sigma(size, count, 1),
-                "  <- this job" * ((size, count) == (own, steps)),
-            )
+            sigma = self._sigma(size, count, 1)
+            mark = "  <- this job" if (size, count) == (own, steps) else ""
             yield (
                 f"  {size:10,}{count:10,}{size * count / units:10.3g}{sigma:10.3f}"
                 f"{sigma / size:14.2e}{size * count / own / steps:9.3g}x{mark}"
@@ -74,7 +71,7 @@ class Advice:
                 f"in the weights, and takes {in_words((bands - 1) * bytes_per_band)} a rank"
             )
 
-        lines = [verdict(own)] * (own > 1)
+        lines = [verdict(own)] if own > 1 else []
         if errors[best] > _WORTH_IT * errors[1]:
             lines.append("correlated noise (privacy.bands) gains next to nothing for this job")
         elif best != own:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from fsdp_dp import DPDDP, FSDP2Wrapper, PrivacyEngine
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.schema import AuditSettings
+from fsdp_dp.job.terminal import say
 from fsdp_dp.parallel import gather
 from fsdp_dp.privacy.accounting.audit import lower_bound
 from fsdp_dp.privacy.noise.banded import best_coefficients
@@ -105,14 +106,13 @@ def report_audit(settings: AuditSettings, device: torch.device) -> None:
     """Print the finding, and raise if it contradicts the reported ε."""
     found, reported = audit(settings, device)
     if dist.get_rank() == 0:
-        print(
+        bands = f", {settings.bands} bands" if settings.bands > 1 else ""
+        say(
             f"{settings.canaries} canaries on {dist.get_world_size()} x {device.type}, "
             f"{settings.strategy}, {settings.precision}: {settings.steps} steps at sample rate "
-            f"{settings.sample_rate:g}, noise multiplier {settings.noise_multiplier:g}"
-            f"{f', {settings.bands} bands' * (settings.bands > 1)}\n"
+            f"{settings.sample_rate:g}, noise multiplier {settings.noise_multiplier:g}{bands}\n"
             f"reported epsilon:    {reported:.3f} at delta = {settings.delta:g}\n"
-            f"audited lower bound: {found:.3f} with {100 * settings.confidence:g}% confidence",
-            flush=True,
+            f"audited lower bound: {found:.3f} with {100 * settings.confidence:g}% confidence"
         )
     dist.barrier()
     if found > reported:

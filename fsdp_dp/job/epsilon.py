@@ -8,6 +8,8 @@ from fsdp_dp import check
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.record_files import read_record
+from fsdp_dp.job.spending import SAME_SEED, may_share_noise
+from fsdp_dp.job.terminal import say
 from fsdp_dp.privacy.accounting import accountants, record
 from fsdp_dp.privacy.accounting.history import History, sampled
 
@@ -24,9 +26,11 @@ def recompute(path: Path, delta: float | None, accountant: str | None, twice: bo
     if twice:
         _ask_opacus(history, *asked)
     if stated.get("randomness") == "seed":
-        print("The run was seeded: its epsilon holds only while the seed stays secret.")
+        say("The run was seeded: its epsilon holds only while the seed stays secret.")
+    if may_share_noise(stated.get("runs", {})):
+        say(SAME_SEED)
     if asked == own and claimed < found.value * (1 - 1e-3):
-        print(f"The record claims {claimed:g}, which is less than its steps give.")
+        say(f"The record claims {claimed:g}, which is less than its steps give.")
         return False
     return True
 
@@ -55,7 +59,7 @@ def calculate(given: argparse.Namespace) -> None:
         history = sampled(check.non_negative("--noise-multiplier", sigma), rate, steps, bands)
     except ValueError as error:
         raise JobError(str(error)) from None
-    print(f"noise multiplier = {sigma:g}, sample rate = {rate:g}, steps = {steps}")
+    say(f"noise multiplier = {sigma:g}, sample rate = {rate:g}, steps = {steps}")
     _show(accountants.epsilon(history, delta, accountant), delta, accountant)
     if given.second_opinion:
         _ask_opacus(history, delta, accountant)
@@ -64,7 +68,7 @@ def calculate(given: argparse.Namespace) -> None:
 def _ask_opacus(history: History, delta: float, accountant: str) -> None:
     from fsdp_dp.job.second_opinion import second_opinion  # which takes seconds
 
-    print(second_opinion(history, delta, accountant))
+    say(second_opinion(history, delta, accountant))
 
 
 def _rate(given: argparse.Namespace) -> float:
@@ -87,6 +91,6 @@ def _show(
     found: accountants.Epsilon, delta: float, accountant: str, approximate: bool = False
 ) -> None:
     sign = "is approximately" if approximate or accountant == "gdp" else "="
-    print(f"epsilon {sign} {rounded_up(found.value, 5):g} at delta = {delta:g} ({accountant})")
+    say(f"epsilon {sign} {rounded_up(found.value, 5):g} at delta = {delta:g} ({accountant})")
     if found.remark:
-        print(found.remark)
+        say(found.remark)

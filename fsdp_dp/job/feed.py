@@ -23,7 +23,7 @@ class Feed:
     def __init__(
         self, records: Records, task: Task, loss: JobLoss, at_once: int, seed: str
     ) -> None:
-        self._config, self._measuring, self._at_once = records.config, (loss, task), at_once
+        self._config, self._task, self._loss, self._at_once = records.config, task, loss, at_once
         self.train: Any = records.train
         self.held_out: Any = records.held_out
         self.owners = list(records.owners) or None
@@ -55,7 +55,7 @@ class Feed:
         return self._canaries.findings(self._before, after, self._config.privacy.delta)
 
     def _losses(self, records: Any) -> np.ndarray:
-        return losses_by_record(*self._measuring, records, self._at_once)
+        return losses_by_record(self._loss, self._task, records, self._at_once)
 
 
 class _Views:
@@ -72,10 +72,8 @@ class _Views:
         return len(self._records)
 
     def __getitem__(self, index: int) -> Record:
-        train, stream = (
-            self._train,
-            hashlib.shake_128(f"views {self._key} {self.step} {index}".encode()),
-        )
+        train = self._train
+        stream = hashlib.shake_128(f"views {self._key} {self.step} {index}".encode())
         words = np.frombuffer(stream.digest(12 * train.views), "<u4").reshape(-1, 3)
         choices = words % (1 + train.flip, 2 * train.shift + 1, 2 * train.shift + 1)
         return self._records[index] | {VIEWS: (choices - (0, train.shift, train.shift)).tolist()}

@@ -23,11 +23,12 @@ class Layer(NamedTuple):
     block: int | None
     input: float  # in bytes, as are the next two. It is 0 if a layer before has counted it.
     output: float
-    formed: float  # the example's gradient
+    gradient: float  # the example's, if it is materialized
 
     @property
-    def record(self) -> float:
-        return min(self.input + self.output, self.formed)
+    def kept(self) -> float:
+        """What clipping keeps until the clip factor is known."""
+        return min(self.input + self.output, self.gradient)
 
 
 _FROZEN = Layer(None, 0, 0, 0)
@@ -38,7 +39,7 @@ class Footprint:
     """In bytes for one example."""
 
     saved: Counter[int | None] = field(default_factory=Counter)  # by block; None is the rest
-    entering: float = 0  # the blocks' inputs, which checkpoints keep
+    block_inputs: float = 0  # which activation checkpointing keeps
     layers: list[Layer] = field(default_factory=list)  # but for the head
     head: Layer = _FROZEN  # the last layer, if it makes the outputs
     outputs: int = 0  # a number of values
@@ -50,7 +51,7 @@ def trace(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Footprint:
-    """Run `forward`, which calls `module` on `EXAMPLES` examples. The module is spoilt by it."""
+    """Run `forward`, which calls `module` on `EXAMPLES` examples. The module loses its values."""
     _strip(module, dtype, device)
     tracer = _Tracer(module)
     with tracer.watching():
@@ -95,7 +96,7 @@ class _Tracer:
 
     def _enter(self, number: Any, _: nn.Module, args: Any) -> None:
         self._block = number
-        self.found.entering += sum(map(_bytes, tensors_in(args)[:1]))
+        self.found.block_inputs += sum(map(_bytes, tensors_in(args)[:1]))
 
     def _leave(self, *_: Any) -> None:
         self._block = None
@@ -110,7 +111,7 @@ class _Tracer:
         new = [t for t in tensors_in(args)[:1] if t.untyped_storage() not in self._inputs]
         sizes = sum(map(_bytes, new)), sum(map(_bytes, tensors_in(output)[:1]))
         layer = Layer(self._block, *sizes, 4 * trained)
-        if layer.record < layer.formed:
+        if layer.kept < layer.gradient:
             self._inputs.update(tensor.untyped_storage() for tensor in new)
         self.found.layers.append(layer)
 

@@ -47,8 +47,9 @@ class Cluster(NamedTuple):
         options += [f"--nnodes={self.nodes}", "--rdzv-backend=c10d", f"--rdzv-id={self.job}"]
         options += [f"--rdzv-endpoint={self.host}"]
         if self.address is not None:
-            first = self.address in (self.host, self.host.rpartition(":")[0])
-            options += [f"--local-addr={self.address}", *["--rdzv-conf=is_host=true"] * first]
+            options.append(f"--local-addr={self.address}")
+            if self.address in (self.host, self.host.rpartition(":")[0]):
+                options.append("--rdzv-conf=is_host=true")
         return options
 
 

@@ -103,18 +103,19 @@ class Memory:
         sharded, share = config.parallel.strategy != "ddp", 4 * self.trained / self._shards
         block = records * max((n for b, n in each.saved.items() if b is not None), default=0)
         recomputed = block if train.activation_checkpointing else 0
-        saved = records * (each.saved[None] + each.entering if recomputed else each.saved.total())
+        saved_each = each.saved[None] + each.block_inputs if recomputed else each.saved.total()
+        saved = records * saved_each
         logits = 4.0 * records * each.outputs
-        # The whole logits' gradient is the head's record. A chunk's comes on top of that.
-        for_loss, extra, head = 3 * logits, 0.0, records * each.head.record
+        # The whole logits' gradient is what the head keeps. A chunk's comes on top of that.
+        for_loss, extra, head = 3 * logits, 0.0, records * each.head.kept
         if self._chunked:
             chunk = min(logits, 4 * default_chunk(self._device))
             extra = logits if logits == chunk else chunk / 4
             for_loss = chunk * (1 + (logits == chunk)) * (1 + (self._computed == 2) / 2)
-            if logits > chunk and each.head.record < each.head.formed:
-                head = records * each.head.input + sharded * each.head.formed * self._computed / 4
-        inner = records * sum(layer.record for layer in each.layers if layer.block is not None)
-        outer = head + records * sum(layer.record for layer in each.layers if layer.block is None)
+            if logits > chunk and each.head.kept < each.head.gradient:
+                head = records * each.head.input + sharded * each.head.gradient * self._computed / 4
+        inner = records * sum(layer.kept for layer in each.layers if layer.block is not None)
+        outer = head + records * sum(layer.kept for layer in each.layers if layer.block is None)
         kept, twice = inner, False
         if config.privacy.clipping in ("per_block", "per_layer"):
             kept = 0

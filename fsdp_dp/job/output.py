@@ -73,11 +73,9 @@ class OutputDir:
         outputs = ["model", "config.yaml", "training.png"]
         if self.metrics.exists() and self.metrics.stat().st_size:  # `claim` leaves an empty one
             outputs.append(self.metrics.name)
-        for name in () if self._job_file.exists() else outputs:
-            if (self.path / name).exists():
-                raise JobError(
-                    f"the job would replace {self.path / name}; choose another output_dir"
-                )
+        present = [self.path / name for name in outputs if (self.path / name).exists()]
+        if present and not self._job_file.exists():
+            raise JobError(f"the job would replace {present[0]}; choose another output_dir")
         if self.resumes and (changes := self._changes()):
             raise JobError(
                 f"cannot resume the run in {self.path}, as {'; '.join(changes)}. Its ε would be "
@@ -131,7 +129,9 @@ class OutputDir:
             for key, value in (settings | added).items()
             if now.get(key) != value
         ]
-        return changes + ["the training data changed"] * (data != self._job["data"])
+        if data != self._job["data"]:
+            changes.append("the training data changed")
+        return changes
 
 
 def trained_on_same_data(run: Path, config: Config, digest: str | None) -> bool:

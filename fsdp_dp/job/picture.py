@@ -12,7 +12,8 @@ from fsdp_dp.figures import rounded_up
 
 def draw(metrics: Path, record: dict[str, Any], steps: int, path: Path) -> None:
     series: dict[str, dict[int, float]] = {"train_loss": {}, "eval_loss": {}, "epsilon": {}}
-    series["epsilon"] |= {} if "runs" in record else {0: 0.0}
+    if "runs" not in record:  # nothing was spent before
+        series["epsilon"][0] = 0.0
     with metrics.open() as lines:
         for entry in map(json.loads, lines):
             for name, values in series.items():

@@ -10,6 +10,7 @@ from fsdp_dp.job.launcher import rank_count
 from fsdp_dp.job.memory import Memory, capacity_here, image_shape, in_words
 from fsdp_dp.job.schema import Config
 from fsdp_dp.job.spending import Spending
+from fsdp_dp.job.terminal import say
 from fsdp_dp.privacy.accounting import accountants
 from fsdp_dp.privacy.accounting.history import sampled
 
@@ -20,29 +21,29 @@ def print_plan(config: Config, units: int | None, nodes: int, capacity: float | 
     if units is None:
         records = Records(config)
         records.require_a_batch()
-        print(*records.summary(), sep="\n")
+        say(*records.summary())
         units, image, digest = records.units, image_shape(config, records), records.digest
     elif units < config.train.batch_size:
         raise JobError(f"--records must be at least train.batch_size, {config.train.batch_size}")
     advice, steps = _print_privacy(config, units, digest), config.train.total_steps(units)
     per_node = rank_count(config.nproc)
     memory = Memory(config, units, per_node * nodes, per_node, image)
-    print(f"parameters: {memory.total:,}, of which {memory.trained:,} are trained")
+    say(f"parameters: {memory.total:,}, of which {memory.trained:,} are trained")
     if (most := config.train.max_physical_batch_size) == "auto":
         capacity = capacity or capacity_here(per_node)
         most = memory.most_records(capacity)
-        print(f"train.max_physical_batch_size: {most}, for a device of {in_words(capacity)}")
+        say(f"train.max_physical_batch_size: {most}, for a device of {in_words(capacity)}")
     parts = memory.parts(most)
-    print(
+    say(
         f"estimated memory per rank, on {per_node * nodes} ranks with {config.parallel.strategy}: "
         f"{in_words(sum(parts.values()))}, besides torch's own"
     )
     for name, size in parts.items():
-        print(f"  {in_words(size):>10}  {name}")
+        say(f"  {in_words(size):>10}  {name}")
     if memory.obstacle:
-        print(f"That leaves out the activations, as the model needs real values: {memory.obstacle}")
+        say(f"That leaves out the activations, as the model needs real values: {memory.obstacle}")
     if advice is not None:
-        print(*advice.on_batches(steps), advice.on_bands(steps, memory.bytes_per_band), sep="\n")
+        say(*advice.on_batches(steps), advice.on_bands(steps, memory.bytes_per_band))
 
 
 def _print_privacy(config: Config, units: int, digest: str | None) -> Advice | None:
@@ -59,20 +60,18 @@ def _print_privacy(config: Config, units: int, digest: str | None) -> Advice | N
             target, *asked, lambda s: sampled(s, rate, steps, privacy.bands)
         )
     found = accountants.epsilon(before + sampled(sigma, rate, steps, privacy.bands), *asked)
-    print(f"steps: {steps} ({steps * rate:.3g} epochs), at sample rate {rate:.6g}")
-    print(f"noise multiplier (sigma): {rounded_up(sigma, 5):g}")
+    say(f"steps: {steps} ({steps * rate:.3g} epochs), at sample rate {rate:.6g}")
+    say(f"noise multiplier (sigma): {rounded_up(sigma, 5):g}")
     unit = "user" if config.data.user_column else "record"
-    print(f"epsilon: {rounded_up(found.value):g} at delta = {privacy.delta:g}, per {unit}")
+    say(f"epsilon: {rounded_up(found.value):g} at delta = {privacy.delta:g}, per {unit}")
     if plan.others:
-        print(f"That counts {plan.others} steps of other runs.")
+        say(f"That counts {plan.others} steps of other runs.")
     if found.remark:
-        print(found.remark)
+        say(found.remark)
     if privacy.max_epsilon is not None and found.value > privacy.max_epsilon:
-        print(f"privacy.max_epsilon will end the run sooner, at {privacy.max_epsilon:g}.")
+        say(f"privacy.max_epsilon will end the run sooner, at {privacy.max_epsilon:g}.")
     if privacy.delta * units > 1:
-        print(
-            f"delta is above one over the {units} {unit}s, so one may be exposed whole; lower it."
-        )
+        say(f"delta is above one over the {units} {unit}s, so one may be exposed whole; lower it.")
     spent = accountants.epsilon(before, *asked).value
     is_private = spent < 0.99 * found.value < math.inf
     return Advice(config, units, found.value, before) if is_private else None

@@ -50,7 +50,6 @@ def run_on_rank(work: Callable[[torch.device], None]) -> NoReturn:
     # An audit's model is not released, and no job writes to its logits in place.
     warnings.filterwarnings("ignore", "This ε holds only while the seed")
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")  # peft mends it itself
     store, status = None, 0
     try:
         timeout = datetime.timedelta(seconds=float(os.environ.get("FSDP_DP_TIMEOUT", "900")))

@@ -4,13 +4,14 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from fsdp_dp.clipping.checks.schedule import STEPS_CHECKED
 from fsdp_dp.figures import rounded_up
-from fsdp_dp.job.errors import printable
+from fsdp_dp.job import terminal
 from fsdp_dp.job.output import OutputDir
 from fsdp_dp.job.trackers import Trackers
 
@@ -34,27 +35,15 @@ class Report:
 
     def say(self, message: str) -> None:
         if self._output is not None:
-            tqdm.write(printable(message))
-            sys.stdout.flush()
+            with tqdm.external_write_mode():
+                terminal.say(message)
 
     def begin(self, done: int, steps: int) -> None:
-        """Drop the metrics of steps that were lost, and a line that a kill cut short."""
+        """Open the logs, to go on after step `done`."""
         self._steps = steps
         if self._output is None:
             return
-        with self._output.metrics.open("r+b") as file:
-            kept = 0
-            for line in file if done else ():
-                try:
-                    entry = json.loads(line)
-                except ValueError:
-                    break
-                if not line.endswith(b"\n") or entry["step"] > done:
-                    break
-                if "eval_loss" in entry and entry["step"] == done:  # it is measured again
-                    break
-                kept += len(line)
-            file.truncate(kept)
+        _drop_later_metrics(self._output.metrics, done)
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
@@ -126,7 +115,24 @@ class Report:
             file.write(json.dumps(entry) + "\n")
         if self.trackers is not None:
             self.trackers.log(step, values)
-        for name, value in values.items() if self._board else ():
-            if value is not None:
+        for name, value in values.items():
+            if self._board is not None and value is not None:
                 group = "privacy" if name == "epsilon" else "not_private"
                 self._board.add_scalar(f"{group}/{name}", value, step)
+
+
+def _drop_later_metrics(path: Path, done: int) -> None:
+    """Drop the lines of steps that were lost, and one that a kill cut short."""
+    with path.open("r+b") as file:
+        kept = 0
+        for line in file:
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                break
+            if not done or not line.endswith(b"\n") or entry["step"] > done:
+                break
+            if "eval_loss" in entry and entry["step"] == done:  # it is measured again
+                break
+            kept += len(line)
+        file.truncate(kept)

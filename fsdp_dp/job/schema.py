@@ -1,4 +1,4 @@
-"""The keys of a job's config, with their types and defaults."""
+"""Types and defaults: of a config's keys, and of `generate`'s and `audit`'s flags."""
 
 import codecs
 import math
@@ -68,6 +68,7 @@ LIST_KEYS = ("data.labels", "lora.targets", "precision.high_precision_layers", "
 BYTE_TRANSFORMER = "byte-transformer"
 TANH_CNN = "tanh-cnn"
 PYTHON_REFERENCE = "builtin:python-reference"
+_TASKS_OF_BUILT_IN = {BYTE_TRANSFORMER: ["causal_lm", "dpo"], TANH_CNN: ["image_classification"]}
 
 
 class _Section(BaseModel):
@@ -143,10 +144,10 @@ class DataConfig(_Section):
     def _check_choices(self) -> Self:
         if self.labels and self.classes:
             raise ValueError("set labels or classes, not both")
-        if self.labels is not None and not 2 <= len({*map(str.casefold, self.labels)}) == len(
-            self.labels
-        ):
-            raise ValueError("labels must be two or more different names")
+        if self.labels is not None:
+            different = len({label.casefold() for label in self.labels})
+            if different < 2 or different < len(self.labels):
+                raise ValueError("labels must be two or more different names")
         if self.prompt_template and (
             self.prompt_column or not templates.columns_in(self.prompt_template)
         ):
@@ -333,19 +334,22 @@ class Config(_Section):
     @property
     def columns(self) -> dict[str, str]:
         """The names of the columns that the job reads, by field. A template's are in braces."""
-        data, fields = self.data, ["text", *["label"] * bool(self.data.label_names)]
+        data = self.data
         asks = data.prompt_column or data.prompt_template
         if self.task == "token_classification":
             fields = ["tokens", "tags"]
         elif self.classifies:
             fields = [self.task.partition("_")[0], "label"]
         elif self.task == "dpo":  # with no key for it, a prompt is read if there is one
-            fields = [*["prompt"] * bool(asks), "chosen", "rejected"]
+            fields = ["prompt", "chosen", "rejected"] if asks else ["chosen", "rejected"]
         elif self.task == "seq2seq" or asks or data.completion_column:
             fields = ["prompt", "completion"]
         elif data.messages_column:
             fields = ["messages"]
-        fields += ["user"] * bool(data.user_column)
+        else:
+            fields = ["text", "label"] if data.label_names else ["text"]
+        if data.user_column:
+            fields.append("user")
         columns = {key: getattr(data, f"{key}_column") or key for key in fields}
         if data.prompt_template and columns.pop("prompt", None):
             parts = templates.columns_in(data.prompt_template)
@@ -355,9 +359,7 @@ class Config(_Section):
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         data, name = self.data, self.model.name
-        tasks = {BYTE_TRANSFORMER: ["causal_lm", "dpo"], TANH_CNN: ["image_classification"]}.get(
-            name
-        )
+        tasks = _TASKS_OF_BUILT_IN.get(name)
         if tasks and (self.task not in tasks or self.lora.rank or self.model.tokenizer):
             raise ValueError(
                 f"model.name {name} is for task {' or '.join(tasks)}, with no lora or tokenizer"
@@ -371,7 +373,8 @@ class Config(_Section):
             raise ValueError(f"task {self.task} has no prompt; drop data.prompt_template")
         if self.model.quantization and not (self.model.pretrained and self.lora.rank):
             raise ValueError("model.quantization needs a Hugging Face model, and lora.rank")
-        if bool(data.label_names) == self.columns.keys().isdisjoint(["label", "tags"]):
+        reads_labels = "label" in self.columns or "tags" in self.columns
+        if reads_labels != bool(data.label_names):
             raise ValueError(
                 "set data.labels or data.classes for classification, or for causal_lm on texts "
                 "with a label, and for nothing else. They reach the model, so they must be "

@@ -6,6 +6,9 @@ run counts once, on however many ways it is reached. The account's file is such 
 
 A run enters all its planned steps in the account before it takes the first, under a lock. So runs
 at the same time, and runs that are killed, stay within one target.
+
+ε adds up only over independent noise. A seeded run's key comes from its seed and its "salt", which
+is in its entry, or else 0. No file holds the seed, so equal salts are all that can be seen.
 """
 
 import bisect
@@ -26,14 +29,19 @@ from fsdp_dp.job.record_files import read_record, write_record
 from fsdp_dp.job.schema import Config
 from fsdp_dp.privacy.accounting import accountants, record
 from fsdp_dp.privacy.accounting.account import CYCLIC, SEEDED
-from fsdp_dp.privacy.accounting.history import Gaussian, sampled
+from fsdp_dp.privacy.accounting.history import Gaussian, cycle_count, sampled
 
 _PLAN = "run.json"  # in the checkpoint's folder
 
 Record = dict[str, Any]
 Runs = dict[str, Record]  # by id
 
-SHARED = (
+SAME_SEED = (
+    "Some of these runs were seeded and made apart. If two of them had the same seed, they share "
+    "their noise, and this ε does not hold for both together. Train with no seed, or give each run "
+    "privacy.account from its start."
+)
+_SHARED_ACCOUNT = (
     "This run shares an account with others. If runs that began later had a part in choosing this "
     "model, as in tuning, the ε that holds is the account's."
 )
@@ -55,7 +63,7 @@ class RunPlan(NamedTuple):
 
     @property
     def salt(self) -> int:
-        """By this, one seed gives each of the runs that are added up other noise.
+        """A public number that joins the seed, so that one seed gives these runs other noise.
 
         In an account the steps before a run will not do, as runs give steps back.
         """
@@ -68,9 +76,10 @@ class Spending:
     def __init__(self, config: Config, units: int, digest: str | None) -> None:
         self._config, self._units = config, units
         self._rate = config.train.batch_size / units
+        self._unit = "user" if config.data.user_column else "record"
         file = config.privacy.account
         self._account = Path(file).expanduser().resolve() if file else None
-        self.notes = [SHARED] * bool(self._account)
+        self.notes = [_SHARED_ACCOUNT] if self._account else []
         self._earlier = self._runs_before(digest)
         self._others = dict(self._earlier)  # as of the latest look at the account
 
@@ -96,18 +105,18 @@ class Spending:
                     )
             else:  # a run of format 1
                 plan = RunPlan(secrets.token_hex(8), steps)
-            self._enter(shared, plan.id, shared.get(plan.id) or self._as_planned(plan))
+            self._enter(shared, plan, shared.get(plan.id) or self._as_planned(plan))
         return plan
 
     def end(self, plan: RunPlan, own: Record) -> None:
         """Put the steps that the run has taken in place of those that it had planned."""
         with self._locked():
-            self._enter(self._shared(), plan.id, own)
+            self._enter(self._shared(), plan, own)
 
     def total(self, plan: RunPlan, own: Record) -> Record:
         """Return the record of this run with all others."""
         if self._others or self._account:
-            own = self._composed(self._others | {plan.id: own})
+            own = self._composed(self._others | _entry(plan, own))
         return own | {"notes": [*own["notes"], *self.notes]}
 
     def _plan(self, steps: int, shared: Runs) -> RunPlan:
@@ -115,8 +124,7 @@ class Spending:
         name, rate, asked = secrets.token_hex(8), self._rate, (privacy.delta, privacy.accountant)
         if not others and not self._account:
             return RunPlan(name, steps)
-        unit = "user" if self._config.data.user_column else "record"
-        if any(run["unit"] != unit for run in others.values()):
+        if any(run["unit"] != self._unit for run in others.values()):
             raise JobError(
                 "the other runs' ε has another unit than this one's, so they cannot be added; set "
                 "data.user_column in all runs or in none"
@@ -124,18 +132,14 @@ class Spending:
         before = record.history_of_all(others)
 
         def epsilon_after(sigma: float, count: int) -> float:
-            return accountants.epsilon(
-                before + sampled(sigma, rate, count, privacy.bands), *asked
-            ).value
+            history = before + sampled(sigma, rate, count, privacy.bands)
+            return accountants.epsilon(history, *asked).value
 
         if (sigma := privacy.noise_multiplier) is None:
             assert privacy.target_epsilon is not None
-            self._require_room("target_epsilon", epsilon_after(1, 0), 0.99)
-            left = (
-                -(-steps // privacy.bands)
-                * privacy.bands
-                * max((privacy.runs or 1) - len(shared.keys() - self._earlier.keys()), 1)
-            )
+            self._require_room("target_epsilon", accountants.epsilon(before, *asked).value, 0.99)
+            runs_left = max((privacy.runs or 1) - len(shared.keys() - self._earlier.keys()), 1)
+            left = runs_left * cycle_count(steps, privacy.bands) * privacy.bands
             sigma = accountants.calibrate_the_rest(
                 privacy.target_epsilon,
                 *asked,
@@ -151,12 +155,12 @@ class Spending:
 
     def _require_room(self, key: str, spent: float, share: float) -> None:
         if spent > share * (limit := getattr(self._config.privacy, key)):
-            more = "; in a new account, privacy.runs shares it among several runs" * bool(
-                self._account
-            )
+            fix = "Raise it"
+            if self._account:
+                fix += "; in a new account, privacy.runs shares it among several runs"
             raise JobError(
                 f"privacy.{key} = {limit:g} is the ε of all runs together, and the earlier ones "
-                f"leave no room: they come to {rounded_up(spent):g}. Raise it{more}"
+                f"leave no room: they come to {rounded_up(spent):g}. {fix}"
             )
 
     def _as_planned(self, plan: RunPlan) -> Record:
@@ -166,7 +170,7 @@ class Spending:
             "history": record.listed(charged),
             "bands": bands,
             "version": record.FORMAT_VERSION,
-            "unit": "user" if config.data.user_column else "record",
+            "unit": self._unit,
             "units": self._units,
             "max_records_per_user": config.data.max_records_per_user,
             "sampler": CYCLIC if bands > 1 else "poisson",
@@ -174,7 +178,7 @@ class Spending:
             "noise_multiplier": plan.noise_multiplier,
             "max_grad_norm": config.privacy.max_grad_norm,
             "steps": plan.steps,
-            "notes": [record.NOTES[SEEDED]] * (config.seed is not None),
+            "notes": [] if config.seed is None else [record.NOTES[SEEDED]],
         }
 
     def _runs_before(self, digest: str | None) -> Runs:
@@ -186,7 +190,8 @@ class Spending:
             if not trained_on_same_data(folder.resolve().parent, config, digest):
                 self.notes.append(_OTHER_DATA)
                 return {}
-        self.notes += [_OTHER_DATA] * (_OTHER_DATA in latest_record(folder)["notes"])
+        if _OTHER_DATA in latest_record(folder)["notes"]:
+            self.notes.append(_OTHER_DATA)
         return runs_of(folder)
 
     def _shared(self) -> Runs:
@@ -199,20 +204,22 @@ class Spending:
             )
         return found["runs"]
 
-    def _enter(self, shared: Runs, name: str, own: Record) -> None:
-        self._others = {n: run for n, run in (self._earlier | shared).items() if n != name}
+    def _enter(self, shared: Runs, plan: RunPlan, own: Record) -> None:
+        self._others = {n: run for n, run in (self._earlier | shared).items() if n != plan.id}
         if not self._account:
             return
-        if runs := self._others | ({name: own} if own["steps"] else {}):
+        if runs := self._others | (_entry(plan, own) if own["steps"] else {}):
             write_record(self._account, self._composed(runs))
         else:
             self._account.unlink(missing_ok=True)
 
     def _composed(self, runs: Mapping[str, Record]) -> Record:
         privacy = self._config.privacy
-        return record.compose(
-            {n: r for n, r in runs.items() if r["steps"]}, privacy.accountant, privacy.delta
-        )
+        runs = {name: run for name, run in runs.items() if run["steps"]}
+        composed = record.compose(runs, privacy.accountant, privacy.delta)
+        if may_share_noise(runs):
+            composed["notes"].append(SAME_SEED)
+        return composed
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -226,6 +233,20 @@ class Spending:
                 raise JobError(f"cannot write {error.filename}: {error.strerror}") from None
 
 
+def may_share_noise(runs: Mapping[str, Record]) -> bool:
+    """Tell whether two of the runs would have had the same key, if they had the same seed."""
+    salts = [run.get("salt", 0) for run in runs.values() if _is_seeded(run)]
+    return len(set(salts)) < len(salts)
+
+
+def _is_seeded(run: Record) -> bool:
+    return record.NOTES[SEEDED] in run.get("notes", ())
+
+
+def _entry(plan: RunPlan, own: Record) -> Runs:
+    return {plan.id: own | {"salt": plan.salt} if _is_seeded(own) else own}
+
+
 def latest_record(model: Path) -> Record:
     """Return that of the model in this folder, with the runs that have joined its account since."""
     own, file = read_record(model / "privacy.json"), model.resolve().parent / "checkpoint" / _PLAN
@@ -235,7 +256,9 @@ def latest_record(model: Path) -> Record:
     shared = read_record(Path(account))
     if not shared.get("runs", {}).keys() >= own.get("runs", {}).keys():
         return own
-    return shared | {"notes": shared["notes"] + [_OTHER_DATA] * (_OTHER_DATA in own["notes"])}
+    if _OTHER_DATA in own["notes"]:
+        shared["notes"].append(_OTHER_DATA)
+    return shared
 
 
 def runs_of(model: Path) -> Runs:

@@ -1,4 +1,4 @@
-"""Reads the users' text files, configs and data alike, and writes the job's own."""
+"""Reads the users' text files, configs and data alike."""
 
 import codecs
 import contextlib
@@ -61,9 +61,8 @@ def pieces(path: Path, encoding: str | None = None, fix: str = _FIX_DATA) -> Ite
                     )
                 raise JobError(f"{path}, line {number}: {cause}; {fix}")
             number += piece.endswith("\n")
-            yield piece.lstrip("\ufeff").removesuffix(
-                "\x1a"
-            )  # files that were joined keep their marks
+            # Files that were joined keep their byte-order marks and DOS's end-of-file mark.
+            yield piece.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def lines(path: Path, encoding: str | None = None) -> Iterator[str]:

@@ -46,7 +46,9 @@ class Trackers:
             for name, value in values.items()
             if value is not None and (name in _PUBLIC or self._unnoised)
         }
-        for name, tracker in list(self._each.items()) if sent else ():
+        if not sent:
+            return
+        for name, tracker in list(self._each.items()):
             with self._or_dropped(name):
                 tracker.log(step, sent)
 

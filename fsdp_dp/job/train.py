@@ -39,6 +39,7 @@ from fsdp_dp.job.tasks import load_task
 from fsdp_dp.job.tasks.task import UNANSWERED, Batch
 from fsdp_dp.job.trackers import Trackers
 from fsdp_dp.optimizer import mechanism_behind
+from fsdp_dp.privacy.accounting.history import cycle_count
 from fsdp_dp.random_state import RandomState
 
 
@@ -152,7 +153,7 @@ class Job:
     def _keep_to_the_planned_cycles(self) -> None:
         """A resume begins a new cycle of bands, so the rest of the last is paid for and lost."""
         bands, paid = self.config.privacy.bands, sum(n for *_, n in self.engine.accountant.history)
-        last = self.done + max(math.ceil(self.plan.steps / bands) - paid, 0) * bands
+        last = self.done + max(cycle_count(self.plan.steps, bands) - paid, 0) * bands
         if bands > 1 and last < self.plan.steps:
             self.report.say(
                 f"the resume begins a new cycle of bands, so the run ends after step {last}"
@@ -286,7 +287,7 @@ class Job:
             parts, omit = self._saved_objects(), bool(self.config.lora.rank)
             self.engine.save_checkpoint(self.output.checkpoint, **parts, omit_frozen=omit)
             self.saved = self.done
-            if dist.get_rank() == 0:
+            if self.first:
                 self.output.note_saved()
 
     def _make_private(self, module: nn.Module) -> tuple[Any, ...]:

@@ -46,11 +46,11 @@ def full_precision_products() -> AbstractContextManager[None]:
     """Make fp32 matrix products true fp32, whatever TF32 or bf16 shortcut the user has allowed."""
     settings = [(backend, backend.fp32_precision) for backend in _MATMUL_BACKENDS]
     lowered = [pair for pair in settings if pair[1] not in ("none", "ieee")]
-    return _raised(lowered) if lowered else nullcontext()
+    return _ieee_products(lowered) if lowered else nullcontext()
 
 
 @contextmanager
-def _raised(lowered: list[tuple[Any, str]]) -> Iterator[None]:
+def _ieee_products(lowered: list[tuple[Any, str]]) -> Iterator[None]:
     for backend, _ in lowered:
         backend.fp32_precision = "ieee"
     try:

@@ -33,4 +33,4 @@ def reseed_generators(key: Key, ranks: Ranks) -> None:
     on_cpu, drawn = ranks.device.type == "cpu", int(torch.randint(2**62, (), device="cpu"))
     # This seeds all accelerators, and starts none: an unused one gets its seed on first use.
     torch.manual_seed(seed_after(drawn, "accelerator", ranks.index) % 2**64)
-    torch.default_generator.manual_seed(seed_after(drawn, on_cpu * ranks.index) % 2**64)
+    torch.default_generator.manual_seed(seed_after(drawn, ranks.index if on_cpu else 0) % 2**64)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
-from fsdp_dp import torch_compat
+from fsdp_dp import recompute_compat
 from fsdp_dp.check import positive
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.platforms import require_supported_device
@@ -89,7 +89,7 @@ def verify(
         with (
             NoDropout(),
             torch.enable_grad(),
-            torch_compat.checkpoints_not_reentrant(),
+            recompute_compat.repeatable_checkpoints(),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", "The model is not wrapped")

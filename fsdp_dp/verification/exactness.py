@@ -16,7 +16,7 @@ from fsdp_dp.precision.dtypes import cast_floats, widen
 from fsdp_dp.trees import map_tensors, tensors_in
 from fsdp_dp.verification import copies
 from fsdp_dp.verification.copies import Gradient, copy_of, norm
-from fsdp_dp.verification.draws import Draws, Part, cannot_judge
+from fsdp_dp.verification.random_numbers import BatchSlice, RandomNumbers, cannot_judge
 
 _MOST_ROUNDING = 0.1  # no larger relative error is put down to rounding
 
@@ -25,7 +25,7 @@ def compare(model: nn.Module, batch: Any, loss: Any, tolerance: float | None) ->
     """Return each trainable parameter's relative error, or raise if one is too large."""
     comparison = _Comparison(model, batch, loss)
     errors, allowed = comparison.errors(tolerance, stacked=False)
-    if not _within(errors, allowed) and comparison.draws.several_rows:
+    if not _within(errors, allowed) and comparison.numbers.several_rows:
         other = comparison.errors(tolerance, stacked=True)
         errors, allowed = other if _within(*other) else (errors, allowed)
     if not (wrong := [name for name, error in errors.items() if not error <= allowed]):
@@ -58,14 +58,14 @@ class _Comparison:
             )
         self._model, self._batch, self._loss = model, batch, loss
         self._half = copies.computes_in_half(model)
-        self.draws = Draws(copies.device_of(model))
+        self.numbers = RandomNumbers(copies.device_of(model))
         self._repeatable = self._record_draws()
-        self._outside_torch = self.draws.moved_outside_torch()
+        self._outside_torch = self.numbers.moved_outside_torch()
 
     @property
     def same_numbers(self) -> bool:
         """Whether each example is known to have had the same random numbers in all runs."""
-        return self._repeatable and not self._outside_torch and not self.draws.unmatched
+        return self._repeatable and not self._outside_torch and not self.numbers.unmatched
 
     def errors(self, tolerance: float | None, stacked: bool) -> tuple[dict[str, float], float]:
         """Return each parameter's relative error, and the error that is allowed."""
@@ -85,11 +85,11 @@ class _Comparison:
             batch = map_tensors(Tensor.clone, self._batch)
             return _value(copy_of(self._model), batch, self._loss).detach()
 
-        if _same(value(), value()) and not self.draws.moved():
+        if _same(value(), value()) and not self.numbers.moved():
             return True
-        with self.draws.recording():
+        with self.numbers.recording():
             recorded = value()
-        self.draws.rewind()
+        self.numbers.rewind()
         return _same(recorded, value())
 
     def _reference(self, stacked: bool) -> tuple[float, Gradient]:
@@ -111,7 +111,7 @@ class _Comparison:
 
         def gradient(example: int) -> Gradient:
             reset_buffers()
-            with self.draws.replaying(Part(example, 1, examples, stacked)):
+            with self.numbers.replaying(BatchSlice(example, 1, examples, stacked)):
                 value = _value(model, _rows(batch, examples, [example]), loss)
                 found = _gradients(value, list(trainable.values())) if value.requires_grad else ()
             zeros = {n: torch.zeros_like(p, dtype=torch.float64) for n, p in trainable.items()}
@@ -141,7 +141,7 @@ class _Comparison:
         for _ in range(3):  # the third step rests on what the first two found
             for batch in loader:
                 reset_buffers()
-                self.draws.rewind()
+                self.numbers.rewind()
                 _value(model, batch, loss, criterion).backward()
                 optimizer.step()
         return copies.clipped_sum(model, examples)

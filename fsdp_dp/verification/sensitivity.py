@@ -4,27 +4,26 @@ The step is real Python, so numbers count that the engine cannot follow, such as
 the tensors through `len()` or NumPy.
 """
 
-import copy
 import math
 import statistics
 from collections.abc import Callable, Sized
 from typing import Any, cast
 
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.following.collate.batch_maker import copy_of_record, fetches_batches
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.random_state import RandomState
-from fsdp_dp.trees import tensors_in
 from fsdp_dp.verification import copies
 from fsdp_dp.verification.copies import Gradient, norm
-from fsdp_dp.verification.draws import Draws, Part, cannot_judge
+from fsdp_dp.verification.random_numbers import BatchSlice, RandomNumbers, cannot_judge
 
 _NO_CLIPPING = 1e12  # as a bound
 _MOST_RECORDS = 16  # the step runs twice for each, at each bound
 _PAIRS = 5  # of records, whose gradients give the bounds
-_NOT_THE_USERS = {
+_REFUSED_ARGUMENTS = {
     *("bands", "steps"),
     *("noise_multiplier", "sample_rate", "max_physical_batch_size", "wrap_model"),
     *("user_ids", "max_records_per_user", "lengths", "max_physical_tokens"),
@@ -39,18 +38,18 @@ def measure(
     arguments: dict[str, Any],
 ) -> float:
     """Return the farthest that one record moves the sum, in bounds, or raise if that is above 1."""
-    if chosen := sorted(arguments.keys() & _NOT_THE_USERS):
+    if chosen := sorted(arguments.keys() & _REFUSED_ARGUMENTS):
         raise TypeError(
             f"verify takes no {', '.join(chosen)}, as it gives the step the model and one whole "
             "batch of records, with no noise; drop that"
         )
-    indices, records, collate = _choose_records(loader)
-    trial = _Trial(model, collate, step, arguments)
-    bounds = [arguments["max_grad_norm"]] if "max_grad_norm" in arguments else trial.bounds(records)
+    records = _Records(loader)
+    indices, trial = records.indices, _Trial(model, records, step, arguments)
+    bounds = [arguments["max_grad_norm"]] if "max_grad_norm" in arguments else trial.bounds(indices)
     half = copies.computes_in_half(model) or "precision" in arguments
     allowed = 1 + (tolerance or (copies.HALF_TOLERANCE if half else 1e-3))
     moves = [
-        (trial.move(records[place + 1 :] + records[: place + 1], bound, allowed), index)
+        (trial.move(indices[place + 1 :] + indices[: place + 1], bound, allowed), index)
         for bound in bounds
         for place, index in enumerate(indices)
     ]
@@ -70,6 +69,33 @@ def measure(
     )
 
 
+class _Records:
+    """The records of a loader that are tried. Their `indices` are spread over the data."""
+
+    def __init__(self, loader: Any) -> None:
+        loader = loader.original if isinstance(loader, PrivateLoader) else loader
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+            raise TypeError(
+                "with step=, verify needs a DataLoader over a data set with indices, got "
+                f"{type(getattr(loader, 'dataset', loader)).__name__}"
+            )
+        size = len(cast(Sized, loader.dataset))
+        count = min(loader.batch_size or size, size, _MOST_RECORDS)
+        if count < 3:
+            raise ValueError(f"with step=, verify needs a batch of at least 3 records, got {count}")
+        self.indices = [number * size // count for number in range(count)]
+        self.collate, self._dataset = loader.collate_fn, loader.dataset
+        self._fetched: dict[int, Any] | None = None
+        if not fetches_batches(self._dataset):
+            self._fetched = {index: self._dataset[index] for index in self.indices}
+
+    def subset(self, indices: list[int]) -> Any:
+        """Return a data set of these. A `__getitems__` may mix them, and so runs for each batch."""
+        if self._fetched is None:
+            return Subset(self._dataset, indices)
+        return [copy_of_record(self._fetched[index]) for index in indices]
+
+
 class _Trial:
     """Runs the step on new copies of the model.
 
@@ -81,17 +107,17 @@ class _Trial:
     def __init__(
         self,
         model: nn.Module,
-        collate: Callable[[list[Any]], Any],
+        records: _Records,
         step: Callable[..., Any],
         arguments: dict[str, Any],
     ) -> None:
-        self._model, self._collate, self._step = model, collate, step
+        self._model, self._records, self._step = model, records, step
         self._arguments, self._device = dict(arguments), copies.device_of(model)
         self._after_collation: RandomState | None = None
         self._draws_numbers: bool | None = None
         self.same_numbers = True
 
-    def bounds(self, records: list[Any]) -> list[float]:
+    def bounds(self, records: list[int]) -> list[float]:
         """Return a bound that clips about half of the gradients, and one that clips all.
 
         Only the first shows a change in the others' lengths, and only the second leaves no slack
@@ -108,38 +134,38 @@ class _Trial:
             raise ValueError("no record has a finite, non-zero gradient; verify other records")
         return [statistics.median(finite), min(finite) / 20]
 
-    def move(self, records: list[Any], bound: Any, allowed: float) -> float:
+    def move(self, records: list[int], bound: Any, allowed: float) -> float:
         """Return how far the last of the `records` moves the sum."""
         self._arguments["max_grad_norm"] = bound
-        draws, self._after_collation = Draws(self._device), None
+        numbers, self._after_collation = RandomNumbers(self._device), None
         if self._draws_numbers is None:
             first, second = self._sums(records), self._sums(records)
-            self._draws_numbers = draws.moved() or _distance(first, second) > 0
+            self._draws_numbers = numbers.moved() or _distance(first, second) > 0
         if self._draws_numbers:
             self._after_collation = None
-            with draws.recording():
+            with numbers.recording():
                 within = self._sums(records)
         else:
             within = self._sums(records)
-        outside_torch = draws.moved_outside_torch()
+        outside_torch = numbers.moved_outside_torch()
 
         def distance(stacked: bool) -> float:
-            with draws.replaying(Part(0, len(records) - 1, len(records), stacked)):
+            with numbers.replaying(BatchSlice(0, len(records) - 1, len(records), stacked)):
                 return _distance(within, self._sums(records[:-1]))
 
         moved = distance(stacked=False)
-        if moved > allowed and draws.several_rows:
+        if moved > allowed and numbers.several_rows:
             moved = min(moved, distance(stacked=True))
         if moved > allowed and self.same_numbers:
-            draws.rewind()
+            numbers.rewind()
             repeatable = _distance(within, self._sums(records)) <= allowed - 1
-            self.same_numbers = repeatable and not outside_torch and not draws.unmatched
+            self.same_numbers = repeatable and not outside_torch and not numbers.unmatched
         return moved
 
-    def _sums(self, records: list[Any]) -> list[Gradient]:
+    def _sums(self, records: list[int]) -> list[Gradient]:
         """Return the clipped sum of each update that the step makes, in units of the bound."""
         model, optimizer, *criterion, loader = copies.private_copy(
-            self._model, list(map(_own_copy, records)), self._collate, **self._arguments
+            self._model, self._records.subset(records), self._records.collate, **self._arguments
         )
         mean = self._arguments.get("loss_reduction", "mean") == "mean"
         divisor = (optimizer.expected_batch_size if mean else 1) / optimizer.max_grad_norm
@@ -155,27 +181,6 @@ class _Trial:
                 "step made no update; have it call step() on the optimizer it is given"
             )
         return sums
-
-
-def _choose_records(loader: Any) -> tuple[list[int], list[Any], Callable[[list[Any]], Any]]:
-    """Return indices that are spread over the data, their records, and the collate function."""
-    loader = loader.original if isinstance(loader, PrivateLoader) else loader
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        raise TypeError(
-            "with step=, verify needs a DataLoader over a data set with indices, got "
-            f"{type(getattr(loader, 'dataset', loader)).__name__}"
-        )
-    size = len(cast(Sized, loader.dataset))
-    count = min(loader.batch_size or size, size, _MOST_RECORDS)
-    if count < 3:
-        raise ValueError(f"with step=, verify needs a batch of at least 3 records, got {count}")
-    indices = [number * size // count for number in range(count)]
-    return indices, [loader.dataset[index] for index in indices], loader.collate_fn
-
-
-def _own_copy(record: Any) -> Any:
-    """Return a copy that the collate function may change, without the storage around a view."""
-    return copy.deepcopy(record, {id(t): t.detach().clone() for t in tensors_in(record)})
 
 
 def _distance(first: list[Gradient], second: list[Gradient]) -> float:

@@ -8,8 +8,8 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from fsdp_dp import CheckpointError, PrivacyEngine
-from tests.integrations.test_transformers import train
 from tests.support import frameworks as f
+from tests.support.trainers import train
 from tests.support.training import weights, wrap
 
 
@@ -68,6 +68,7 @@ class Resized:
         return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"]))
 
 
+@pytest.mark.slow
 def test_the_trainer_leaves_the_base_out_and_resumes_with_new_tokens(pool, tmp_path):
     f.build().save_pretrained(base := tmp_path / "base")
     options = {"save_strategy": "steps", "save_steps": 2}

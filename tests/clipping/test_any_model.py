@@ -90,6 +90,7 @@ def test_models(name, exact):
     exact(model, *((x, y) if exact.keywords["strategy"] == "single" else doubled(x, y)), loss=loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["tied Llama", "T5", "Mixtral"])
 def test_gradient_checkpointing(name, reentrant, exact):

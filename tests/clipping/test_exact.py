@@ -65,6 +65,17 @@ ON_FEATURES = {
         a=torch.randn(1, 1, N),
         b=torch.randn(1, 1, N),
     ),
+    "a parameter by keyword": lambda: Composed(
+        lambda m, x: torch.addcmul(x, x, tensor2=m.a), a=torch.randn(N)
+    ),
+    "operands by keyword": lambda: Composed(
+        lambda m, x: (
+            torch.addcmul(m.a, m.b, tensor2=x) + torch.broadcast_to(input=m.c, size=x.shape)
+        ),
+        a=torch.randn(N, N),
+        b=torch.randn(N),
+        c=torch.randn(N),
+    ),
     "temperature": lambda: Composed(lambda m, x: x / m.t.exp(), t=torch.tensor(0.3)),
     "time-major inside": lambda: Composed(
         time_major,

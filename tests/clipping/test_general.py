@@ -76,6 +76,17 @@ def test_setting_an_example_aside_keeps_the_others_dropout():
     torch.testing.assert_close(*found)
 
 
+def on_sparse_rows(m, x):
+    rows = x.detach().relu().to_sparse()
+    return m.out(m.a(rows).tanh() + torch.addmm(m.b.bias, rows, m.b.weight.T))
+
+
+def test_a_linear_layer_on_a_sparse_input_is_exact():
+    torch.manual_seed(0)
+    model = Composed(on_sparse_rows, a=nn.Linear(5, 5), b=nn.Linear(5, 5), out=nn.Linear(5, 3))
+    assert_exact(model, torch.randn(4, 5), torch.randint(3, (4,)), general=True)
+
+
 def test_inputs_still_get_their_gradients():
     model, (x, y) = wrap(zoo.build("custom_function"), "single"), batch()
     x, y = x.to(device()).requires_grad_(), y.to(device())

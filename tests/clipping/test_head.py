@@ -237,8 +237,8 @@ def test_an_example_that_is_not_finite_adds_nothing_and_a_huge_one_is_clipped(le
 
 
 def test_logits_that_do_not_repeat_end_the_step(monkeypatch):
-    band = Head.band
-    monkeypatch.setattr(Head, "band", lambda *args: band(*args) * (1 + torch.rand(())))
+    strip = Head.strip
+    monkeypatch.setattr(Head, "strip", lambda *args: strip(*args) * (1 + torch.rand(())))
     with pytest.raises(RuntimeError, match="came out otherwise the second time"):
         private_sums(Language(), *data(SHORT), 1.0, loss=functools.partial(chunked, chunk=600))
 

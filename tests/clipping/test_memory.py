@@ -60,13 +60,13 @@ def test_gradients_are_materialized_where_they_take_fewer_bytes(dtype, rows, mat
     assert Factors(*torch.ones(2, 3, rows, 32, dtype=dtype)).cheaper_materialized == materialized
 
 
-def test_the_float64_path_holds_a_band_of_a_gradient_at_a_time(monkeypatch):
-    monkeypatch.setattr(per_parameter, "_BAND", 2**12)
+def test_the_float64_path_holds_a_strip_of_a_gradient_at_a_time(monkeypatch):
+    monkeypatch.setattr(per_parameter, "_STRIP", 2**12)
     gradients = per_parameter.ExampleGradients((2048, 256))
     gradients.add(Factors(torch.randn(1, 3, 2048), torch.randn(1, 3, 256)))
 
     def read():
-        assert sum(band.numel() for _, band, _ in gradients.in_float64(0)) == 2048 * 256
+        assert sum(strip.numel() for _, strip, _ in gradients.in_float64(0)) == 2048 * 256
 
     assert peak_of_run(read, steps=1) < 2048 * 256 * 8 / 20
 
@@ -76,11 +76,11 @@ def tied_difference(m, ids):
     return logits.diff(dim=1)[:, 0] * 1e5
 
 
-def test_bands_of_a_tied_table_are_exact(monkeypatch):
-    monkeypatch.setattr(per_parameter, "_BAND", 100)
-    bands, in_float64 = [], per_parameter.ExampleGradients.in_float64
+def test_strips_of_a_tied_table_are_exact(monkeypatch):
+    monkeypatch.setattr(per_parameter, "_STRIP", 100)
+    strips, in_float64 = [], per_parameter.ExampleGradients.in_float64
     monkeypatch.setattr(
-        per_parameter.ExampleGradients, "in_float64", lambda *a: bands.append(1) or in_float64(*a)
+        per_parameter.ExampleGradients, "in_float64", lambda *a: strips.append(1) or in_float64(*a)
     )
     torch.manual_seed(0)
     model = Composed(tied_difference, table=nn.Embedding(37, 16).double())
@@ -89,4 +89,4 @@ def test_bands_of_a_tied_table_are_exact(monkeypatch):
     assert_exact(
         model, ids, y, loss=lambda m, x, y, _=None: (m(x) * y).sum(1).mean(), tolerance=1e-4
     )
-    assert bands
+    assert strips

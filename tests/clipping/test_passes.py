@@ -1,5 +1,6 @@
 """Checkpoints keep their saving, and the bound does not rest on their recomputation."""
 
+import functools
 import gc
 import math
 import weakref
@@ -10,7 +11,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from torch import nn
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
+from torch.utils.checkpoint import (
+    CheckpointFunction,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.memory import peak_bytes
@@ -234,6 +239,56 @@ def test_the_bound_holds_when_a_recomputation_differs():
     for _ in range(5):
         for update in private_sums(model, torch.randn(1, 32), torch.tensor([0]), 1e-3, **twice):
             assert 0 < reference.norm(update) <= 1.001e-3
+
+
+def selectively(m, x):
+    def block(x):
+        return m.b(m.a(x).mul_(3).tanh())
+
+    saved = [torch.ops.aten.addmm.default, torch.ops.aten.mm.default] if m.saves else []
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved, True)
+    return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("memory", [0, "inf"])
+def test_a_selective_checkpoint_is_exact(count, memory):
+    torch.manual_seed(0)
+    model = Composed(selectively, a=nn.Linear(WIDTH, WIDTH), b=nn.Linear(WIDTH, WIDTH), saves=False)
+    x, y = examples(count)
+    expected = reference.clipped_sum(reference.example_gradients(model, classify, x, y), 0.1)
+    model.saves = True
+    for update in private_sums(model, x, y, 0.1, private={"clipping_memory": memory}):
+        reference.assert_matches(update, expected, 1e-5)
+
+
+def with_a_saved_mask(m, x):
+    def block(x):
+        kept = torch.rand(x.shape, generator=m.generator, device=x.device) > 0.5
+        return m.b(m.a(x).tanh() * kept).tanh()
+
+    if not m.saves:
+        return block(x)
+    saved = [torch.ops.aten.rand.default, torch.ops.aten.rand.generator]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    preserves = m.generator is not None  # which covers only the default generators
+    return checkpoint(
+        block, x, use_reentrant=False, context_fn=contexts, preserve_rng_state=preserves
+    )
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+@pytest.mark.parametrize("memory", [0, "inf"])
+def test_a_selective_checkpoint_keeps_the_random_numbers_that_it_saves(own_generator, memory):
+    def sums(saves):
+        torch.manual_seed(0)
+        generator = torch.Generator(device()).manual_seed(0) if own_generator else None
+        layers = {name: nn.Linear(WIDTH, WIDTH) for name in "ab"}
+        model = Composed(with_a_saved_mask, **layers, generator=generator, saves=saves)
+        return private_sums(lambda: model, *examples(4), 0.1, private={"clipping_memory": memory})
+
+    for update, expected in zip(sums(saves=True), sums(saves=False), strict=True):
+        reference.assert_matches(update, expected, 1e-5)
 
 
 def test_reentrant_checkpoints_are_left_as_they_were():

@@ -203,6 +203,7 @@ def check(pool, gradients):
 SPLIT = {"max_physical_batch_size": 4, "part": 1}  # so the sum holds an earlier micro-batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(("place", "answer"), [("model", "halves"), ("sums", "drop")])
@@ -217,6 +218,7 @@ def test_a_whole_draw_fails_at_each_place(check, strategy, place, answer):
     check(strategy, "per_layer", place, answer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["single", "fsdp"])
 @pytest.mark.parametrize(
     "place", ["forward", "loss", "model check", "model", "norms", "sums", "loss check"]

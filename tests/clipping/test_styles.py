@@ -171,6 +171,7 @@ def noisy_steps(strategy, clipping, max_physical_batch_size=None):
     return weights(model), optimizer.max_grad_norm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clipping", ["flat", "per_layer", "per_group", "automatic", "adaptive"])
 def test_the_layout_changes_no_style(pool, clipping):
     expected = noisy_steps("single", clipping)

@@ -27,6 +27,7 @@ def own_waits_by_step(folder, *overrides):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_the_loop_waits_only_for_a_steps_last_loss(pretend, pool, tmp_path, strategy):
     (tmp_path / "notes.txt").write_text("".join(f"note {n * n}\n" for n in range(70)))

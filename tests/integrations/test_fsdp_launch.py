@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fsdp_dp.integrations import common
 from tests.support import chats
 from tests.support.commands import TORCHRUN, run
 
@@ -70,11 +69,3 @@ def test_a_new_head_trains_as_under_ddp(tmp_path):
     for kind in ("trainer", "loop"):
         files = (tmp_path / way / kind / "model.safetensors" for way in ("fsdp", "ddp"))
         torch.testing.assert_close(*map(load_file, files))
-
-
-def test_the_plugins_options_that_are_not_applied_are_named(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    monkeypatch.setenv("FSDP_RESHARD_AFTER_FORWARD", "true")
-    monkeypatch.setenv("FSDP_OFFLOAD_PARAMS", "true")
-    with pytest.warns(UserWarning, match="not apply fsdp_offload_params[.]"):
-        common.warn_of_plugin_options()

@@ -7,63 +7,9 @@ from torch.utils.data import DataLoader
 from fsdp_dp import PrivacyEngine
 from tests.support import frameworks as f
 from tests.support.pool import device
+from tests.support.trainers import train_in_lightning as train
 
 FORMAT_1 = Path(__file__).with_name("lightning-1.ckpt")  # of `train`, after two steps
-
-
-def train(folder, strategy, precision, resume=None, steps=f.STEPS, noise=None, **options):
-    import lightning as L
-    from lightning.pytorch.callbacks import ModelCheckpoint
-    from lightning.pytorch.plugins import MixedPrecision
-
-    from fsdp_dp.integrations.lightning import DPStrategy
-
-    class Module(L.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = f.build().train()
-
-        def training_step(self, batch):
-            return f.loss_of(self.model, batch)
-
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            if resume is None and self.current_epoch == 0 and batch_idx == f.PARTS:
-                self.trainer.save_checkpoint(folder / "mid-draw.ckpt")
-
-        def validation_step(self, batch):
-            self.log("loss", f.loss_of(self.model, batch))
-
-        def configure_optimizers(self):
-            assert self.trainer.estimated_stepping_batches == steps
-            optimizer = f.optimizer_for(self)
-            return [optimizer], [{"scheduler": f.schedule(optimizer), "interval": "step"}]
-
-    if precision == "fp16":  # on the CPU, Lightning would turn the name into bf16
-        options["plugins"] = MixedPrecision("16-mixed", device().type)
-    elif precision:
-        options["precision"] = "bf16-mixed"
-    engine, module = PrivacyEngine(seed=f.SEED), Module()
-    private = {"max_grad_norm": f.BOUND, **(noise or {"noise_multiplier": f.SIGMA})}
-    each_step = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
-    options.setdefault("callbacks", each_step)
-    with f.as_under_torchrun():
-        trainer = L.Trainer(
-            accelerator=device().type,
-            devices=2,
-            strategy=DPStrategy(engine, shard=strategy == "fsdp", **private),
-            max_steps=steps,
-            accumulate_grad_batches=f.PARTS,
-            logger=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **options,
-        )
-        records = f.with_people() if "user_column" in private else f.records()
-        loaders = (DataLoader(data, f.PER_DEVICE) for data in (records, records[:4]))
-        trainer.fit(module, *loaders, ckpt_path=resume)
-        assert getattr(trainer.precision_plugin, "scaler", None) is None
-        assert (trainer.optimizers[0].loss_scale > 1) == (precision == "fp16")
-        return f.outcome(module.model, engine)
 
 
 @pytest.mark.parametrize(

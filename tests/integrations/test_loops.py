@@ -13,11 +13,10 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from fsdp_dp import BatchMemoryManager, PrivacyEngine, UnsupportedModelError
-from tests.integrations.test_accelerate import accelerator_for
-from tests.integrations.test_transformers import trainer_for
 from tests.support import frameworks as f
 from tests.support import reference
 from tests.support.pool import device
+from tests.support.trainers import accelerator_for, trainer_for
 from tests.support.training import privatise, weights
 
 DRAWN = 2 * f.PER_DEVICE * f.PARTS

@@ -4,9 +4,9 @@ import pytest
 from transformers import DataCollatorWithFlattening
 
 from fsdp_dp import UnsupportedModelError, language_model_loss
-from tests.integrations.test_transformers import train, trainer_for
 from tests.support import frameworks as f
 from tests.support import packing
+from tests.support.trainers import train, trainer_for
 
 
 def own_loss(self, model, inputs, **_):

@@ -7,25 +7,23 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 from fsdp_dp.integrations import people
-from tests.integrations import test_accelerate, test_lightning, test_transformers
 from tests.support import frameworks as f
-
-PEOPLE = {"user_column": "patient", "max_records_per_user": 2}
+from tests.support import trainers
+from tests.support.trainers import NOISE, PEOPLE
 
 
 def in_trainer(folder, strategy, **options):
-    privacy = {"noise_multiplier": f.SIGMA, "noise_seed": f.SEED} | PEOPLE
     own = {"train_dataset": f.with_people()}
-    return test_transformers.train(folder, strategy, privacy=privacy, own=own, **options)[0]
+    return trainers.train(folder, strategy, privacy=NOISE | PEOPLE, own=own, **options)[0]
 
 
 def in_accelerate(_, strategy):
-    return test_accelerate.train(strategy, None, private=PEOPLE)
+    return trainers.train_in_accelerate(strategy, None, private=PEOPLE)
 
 
 def in_lightning(folder, strategy):
     noise = {"noise_multiplier": f.SIGMA} | PEOPLE
-    return test_lightning.train(folder, strategy, None, noise=noise)
+    return trainers.train_in_lightning(folder, strategy, None, noise=noise)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
@@ -48,7 +46,7 @@ def refusals(folder):
         in_trainer(folder, "ddp", per_device_train_batch_size=1)
     for privacy, message in (PEOPLE, r"record 0 has \['input_ids'"), ({"user_column": "a"}, "both"):
         with pytest.raises(ValueError, match=message):
-            test_transformers.train(folder, "ddp", privacy=privacy | {"target_epsilon": 8})
+            trainers.train(folder, "ddp", privacy=privacy | {"target_epsilon": 8})
 
 
 def test_mistakes_are_named(pool, tmp_path):
@@ -74,7 +72,7 @@ def with_own_loaders(folder):
         def loader(self):
             return DataLoader(prepare(self, self.train_dataset), 4, collate_fn=self.data_collator)
 
-        trainer = test_transformers.trainer_for(
+        trainer = trainers.trainer_for(
             folder,
             "ddp",
             privacy={"noise_multiplier": f.SIGMA} | PEOPLE,

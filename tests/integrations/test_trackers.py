@@ -6,8 +6,8 @@ import os
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.integrations.test_transformers import trainer_for
 from tests.support import frameworks as f
+from tests.support.trainers import trainer_for
 
 MECHANISM = {
     "delta": 1e-5,

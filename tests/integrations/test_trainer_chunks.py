@@ -11,9 +11,9 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from fsdp_dp import UnsupportedModelError, language_model_loss, losses
 from fsdp_dp.clipping.head import chunks
 from fsdp_dp.integrations import trainer_chunks
-from tests.integrations.test_transformers import lora, trainer_for
 from tests.support import frameworks as f
 from tests.support import models
+from tests.support.trainers import lora, trainer_for
 
 
 def run(folder, strategy, chunked, precision=None, **options):

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests.integrations.test_transformers import bert, trainer_for
 from tests.support import frameworks as f
 from tests.support import models
+from tests.support.trainers import bert, trainer_for
 
 
 def masked_lm():

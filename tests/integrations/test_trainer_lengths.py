@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from fsdp_dp import UnsupportedModelError
 from fsdp_dp.following import isolation
 from fsdp_dp.integrations import trainer_lengths
-from tests.integrations.test_transformers import trainer_for
 from tests.support import frameworks as f
+from tests.support.trainers import trainer_for
 
 LENGTHS = [2, 8, 3, 7, 2, 3, 8, 2, 5, 2, 3, 6] * 2
 

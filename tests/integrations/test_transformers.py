@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import PromptTuningConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
 from fsdp_dp import CheckpointError, PrivacyEngine, UnsupportedModelError, language_model_loss
@@ -19,54 +19,7 @@ from fsdp_dp.integrations.padding import PaddingCheck
 from tests.support import frameworks as f
 from tests.support import models
 from tests.support.pool import device
-
-
-def lora():
-    return get_peft_model(f.build(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
-
-
-def trainer_for(
-    folder, strategy, precision=None, build=f.build, privacy=None, own=None, methods=None, **options
-):
-    from fsdp_dp.integrations.transformers import DPTrainer, PrivacyArguments
-
-    defaults = {
-        "per_device_train_batch_size": f.PER_DEVICE,
-        "gradient_accumulation_steps": f.PARTS,
-        "max_steps": f.STEPS,
-        "learning_rate": f.RATE,
-        "save_strategy": "no",
-        "logging_steps": 100,
-    }
-    args = transformers.TrainingArguments(
-        str(folder),
-        use_cpu=device().type == "cpu",
-        fsdp=strategy == "fsdp",
-        bf16=precision == "bf16",
-        fp16=precision == "fp16",
-        disable_tqdm=True,
-        **defaults | options,
-    )
-    privacy = privacy or {"noise_multiplier": f.SIGMA, "noise_seed": f.SEED}
-    usual = {
-        "train_dataset": f.records(),
-        "eval_dataset": f.records()[:5],
-        "optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": f.RATE, "momentum": 0.9}),
-    }
-    return type("Trainer", (DPTrainer,), methods or {})(
-        build(),
-        args,
-        privacy=PrivacyArguments(per_example_max_grad_norm=f.BOUND, **privacy),
-        **usual | (own or {}),
-    )
-
-
-def train(*args, resume=None, **options):
-    with f.as_under_torchrun():
-        trainer = trainer_for(*args, **options)
-        trainer.train(resume_from_checkpoint=resume)
-        dist.barrier()
-        return f.outcome(trainer.model, trainer.privacy_engine), trainer.state.log_history
+from tests.support.trainers import bert, lora, train, trainer_for
 
 
 @pytest.mark.parametrize(
@@ -95,6 +48,7 @@ def test_a_scalar_loss_takes_its_mean_in_full_precision(pool, tmp_path):
     f.assert_same(actual, pool.run(2, f.plain_loop, "ddp", "bf16")[0], "bf16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [f.build, lora])
 def test_checkpointing_evaluation_saving_and_resuming(pool, tmp_path, build):
     options = {"build": build, "save_strategy": "steps", "save_steps": 2}
@@ -332,12 +286,6 @@ def published(folder):
 
 def test_what_is_published_states_all_that_was_spent(pool, tmp_path):
     pool.run(2, published, tmp_path)
-
-
-def bert(head, **options):
-    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
-    config = transformers.BertConfig(vocab_size=41, num_hidden_layers=1, **sizes, **options)
-    return getattr(transformers, f"BertFor{head}")(config)
 
 
 TOKENS = torch.tensor([[1, 0, 1, -100], [0, -100, -100, -100], [1, 1, 0, 1]])

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -15,14 +14,14 @@ from torch.utils.data import DataLoader
 
 from fsdp_dp import PrivacyEngine, UnsupportedModelError
 from fsdp_dp.figures import rounded_up
-from fsdp_dp.integrations import preferences
+from fsdp_dp.integrations import dpo_losses
 from tests.support import chats
 from tests.support import frameworks as f
 from tests.support.pool import device
+from tests.support.trainers import NOISE, PEOPLE, arguments, trained
 from tests.support.training import wrap
 
 slow = pytest.mark.slow
-PEOPLE = {"user_column": "patient", "max_records_per_user": 2}
 BOUNDS = {"sft": 3.0, "dpo": 1.0}  # near the median norms
 
 
@@ -43,23 +42,8 @@ def with_a_prompt(base):
 def config(kind, folder, strategy="ddp", **options):
     import trl
 
-    defaults = {
-        "per_device_train_batch_size": f.PER_DEVICE,
-        "gradient_accumulation_steps": f.PARTS,
-        "max_steps": f.STEPS,
-        "learning_rate": f.RATE,
-        "save_strategy": "no",
-        "logging_steps": 2,
-        "bf16": False,
-    }
-    options = {"assistant_only_loss": True} | options if kind == "sft" else options
-    return getattr(trl, f"{kind.upper()}Config")(
-        str(folder),
-        use_cpu=device().type == "cpu",
-        fsdp=strategy == "fsdp",
-        disable_tqdm=True,
-        **defaults | options,
-    )
+    usual = {"logging_steps": 2} | ({"assistant_only_loss": True} if kind == "sft" else {})
+    return getattr(trl, f"{kind.upper()}Config")(**arguments(folder, strategy, **usual | options))
 
 
 def trainer_for(kind, model, folder, strategy="ddp", lora=False, privacy=None, own=None, **options):
@@ -67,7 +51,7 @@ def trainer_for(kind, model, folder, strategy="ddp", lora=False, privacy=None, o
 
     data = chats.chats() if kind == "sft" else chats.pairs()
     usual = {"train_dataset": data, "eval_dataset": data.select(range(5))}
-    settings = {"noise_multiplier": f.SIGMA, "noise_seed": f.SEED} | (privacy or {})
+    settings = NOISE | (privacy or {})
     trainer = getattr(trl, f"DP{kind.upper()}Trainer")(
         model,
         args=config(kind, folder, strategy, **options),
@@ -82,10 +66,9 @@ def trainer_for(kind, model, folder, strategy="ddp", lora=False, privacy=None, o
 def train(*args, resume=None, **options):
     with f.as_under_torchrun():
         trainer = trainer_for(*args, **options)
-        trainer.train(resume_from_checkpoint=resume)
-        dist.barrier()
+        result = trained(trainer, resume)
         assert "epsilon_is_checked" not in trainer.privacy_engine.privacy_record(1e-5)
-        return f.outcome(trainer.model, trainer.privacy_engine), trainer.state.log_history
+        return result
 
 
 def encoded(tokenizer, asked, answer):
@@ -164,6 +147,7 @@ def case(kind, strategy, quick=False, **options):
         case("sft", "fsdp", packing=True, packing_strategy="wrapped"),
         case("sft", "fsdp", privacy=PEOPLE, pad_to_multiple_of=8),
         case("sft", "ddp", privacy=PEOPLE, packing=True),
+        case("sft", "fsdp", gradient_checkpointing_kwargs={"selective": True}),
         case("dpo", "ddp"),
         case("dpo", "fsdp", quick=True),
         case("dpo", "fsdp", lora=True),
@@ -245,8 +229,8 @@ def against_trl(kind, base, folder, variants):
 
 
 DPO_VARIANTS = [
-    *({"loss_type": name, "label_smoothing": 0.1, "beta": 0.3} for name in preferences.LOSSES),
-    *({"f_divergence_type": name} for name in preferences.DIVERGENCES),
+    *({"loss_type": name, "label_smoothing": 0.1, "beta": 0.3} for name in dpo_losses.LOSSES),
+    *({"f_divergence_type": name} for name in dpo_losses.DIVERGENCES),
     {"loss_type": ["ipo", "sft", "udpo"], "loss_weights": [0.2, 2.0, 1.0], "ld_alpha": 0.3},
     {"use_weighting": True, "beta": 500.0},
     {"max_length": 11},
@@ -269,7 +253,6 @@ def refusals(base, folder):
     packed = {"train_dataset": chats.chats().add_column("seq_lengths", [[1]] * 24)}
     cases = [
         ("sft", "activation_offloading", {"activation_offloading": True}),
-        ("sft", "selective", {"gradient_checkpointing_kwargs": {"selective": True}}),
         ("sft", "eval_packing", {"eval_packing": True}),
         ("sft", "label_smoothing_factor", {"loss_type": "dft", "label_smoothing_factor": 0.1}),
         ("sft", "pad_to_multiple_of", {"packing": True, "pad_to_multiple_of": 8}),

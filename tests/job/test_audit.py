@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdp_dp import engine
+from fsdp_dp import preparation
 from fsdp_dp.clipping.styles import Flat
 from fsdp_dp.job.audit import audit
 from fsdp_dp.job.cli import main
@@ -61,6 +61,7 @@ def test_the_real_mechanism_passes(pool, world, strategy, precision):
         assert 0.5 * reported < found < reported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught(pool, fault):
     for found, reported in pool.run(2, audit_with, fault):
@@ -78,7 +79,7 @@ def plain_poisson(sampler, number):
 
 BANDED_FAULTS = {
     "plain Poisson draws": (PoissonSampler, "_draw", plain_poisson),
-    "unnormalised coefficients": (engine, "best_coefficients", unnormalised),
+    "unnormalised coefficients": (preparation, "best_coefficients", unnormalised),
 }
 
 
@@ -89,6 +90,7 @@ def test_correlated_noise_passes_unless_it_has_a_fault(pool, fault):
     assert found > reported if fault else 0.5 * reported < found < reported
 
 
+@pytest.mark.slow
 def test_the_bound_holds_with_its_confidence():
     random, sigma, delta = np.random.default_rng(0), 2.0, 0.01
     true = accountants.epsilon({Gaussian(sigma, 1.0): 1}, delta, "prv").value

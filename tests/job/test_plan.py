@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from transformers import LlamaConfig
+from transformers import GPT2Config, LlamaConfig
 
 from fsdp_dp.job.cli import main
 from fsdp_dp.job.config import load_config
@@ -32,6 +32,14 @@ def test_the_8b_recipe_fits_its_gpus(capsys, tmp_path):
     assert "3.7 GiB  weights" in output
     model = Model(load_config("llama-8b", ["data.path=x", f"model.name={tmp_path}"]), weights=False)
     assert all(parameter.is_meta for parameter in model.module.parameters())
+
+
+def test_a_plan_of_lora_on_gpt2_shows_no_warning_about_its_transposed_layers(
+    capsys, tmp_path, recwarn
+):
+    GPT2Config(n_layer=1, n_embd=12).save_pretrained(tmp_path)
+    plan(capsys, "synthetic", "--records=2000", f"model.name={tmp_path}")
+    assert not [warning for warning in recwarn if "fan_in_fan_out" in str(warning.message)]
 
 
 def test_a_plan_reads_the_data_and_writes_nothing(capsys, tmp_path, monkeypatch):

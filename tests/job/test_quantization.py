@@ -44,6 +44,7 @@ def test_it_learns_resumes_and_loads_as_its_card_says(pool, tmp_path, bits, stra
     assert loss.item() == pytest.approx(after, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_plan_counts_the_smaller_weights(capsys, tmp_path):
     base = chats.save_model(tmp_path, num_hidden_layers=64)
     given = ["plan", "smollm2-lora", f"model.name={base}", "--records=1000", "nproc=1"]

@@ -14,7 +14,7 @@ from fsdp_dp.job.cli import main
 from fsdp_dp.job.config import load_config
 from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.output import OutputDir
-from fsdp_dp.job.spending import RunPlan, Spending
+from fsdp_dp.job.spending import SAME_SEED, RunPlan, Spending
 from tests.job.test_tasks import ROWS
 from tests.support.jobs import metrics, run_job, save_pretrained, write_rows
 from tests.support.pool import RankFailed
@@ -64,6 +64,7 @@ def test_a_run_goes_on_from_anothers_model_and_epsilon(run, tmp_path, model):
     assert losses[1][0] == pytest.approx(losses[0][-1])
     third = run("c", *model, "start_from=b/model", "privacy.target_epsilon=3")
     assert (2.97 < third["epsilon"] <= 3, third["steps"], len(third["runs"])) == (True, 9, 3)
+    assert SAME_SEED not in third["notes"]
     assert main(["epsilon", str(tmp_path / "c")]) == 0
 
 
@@ -86,7 +87,6 @@ def test_a_start_that_does_not_fit_is_refused(run):
             run("b", "start_from=a", *overrides)
 
 
-@slow
 @pytest.mark.slow
 def test_a_runs_model_that_is_named_as_the_base_counts_on_the_same_data(run, tmp_path):
     save_pretrained("llama", tmp_path / "base")
@@ -161,6 +161,15 @@ def begun(folder, name, *overrides):
     return config, spending, spending.begin(output, 5)
 
 
+def test_runs_with_bands_each_enter_whole_cycles(tmp_path):
+    given = ["privacy.bands=4", "privacy.runs=3", "privacy.target_epsilon=3"]
+    given.append("privacy.noise_multiplier=null")
+    sigma, *later = (begun(tmp_path, name, *given)[2].noise_multiplier for name in "abc")
+    assert later == pytest.approx([sigma, sigma], rel=0.01)
+    found = json.loads((tmp_path / "account.json").read_text())["epsilon"]
+    assert found == by_opacus((sigma, 4 * 0.096, 3 * 2)) == 3  # 5 steps begin 2 cycles
+
+
 def test_no_two_runs_of_an_account_share_their_noise(tmp_path):
     config, spending, first = begun(tmp_path, "a")
     second = begun(tmp_path, "b")[2]
@@ -168,6 +177,23 @@ def test_no_two_runs_of_an_account_share_their_noise(tmp_path):
     plans = first, second, begun(tmp_path, "c")[2], RunPlan("alone", 5)
     with mock.patch.object(train, "PrivacyEngine", dict):
         assert len({train._engine(config, plan)["seed"] for plan in plans}) == 4
+    assert SAME_SEED not in json.loads((tmp_path / "account.json").read_text())["notes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", [[], ["start_from=first"]])
+def test_seeded_runs_that_were_made_apart_are_not_joined_in_silence(run, tmp_path, capsys, origin):
+    account = "privacy.account=account.json"
+    run("first", "seed=null")
+    run("a", *origin)
+    run("b", *origin, "train.learning_rate=0.01")
+    run("unseeded", "seed=null")
+    for name in "a", "unseeded":
+        assert SAME_SEED not in run(f"{name}2", f"start_from={name}", account)["notes"]
+    assert SAME_SEED in run("b2", "start_from=b", account)["notes"]
+    assert SAME_SEED in (tmp_path / "b2/model/README.md").read_text()
+    assert main(["epsilon", str(tmp_path / "account.json")]) == 0
+    assert SAME_SEED in capsys.readouterr().out
 
 
 @pytest.mark.slow

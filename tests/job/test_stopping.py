@@ -56,6 +56,7 @@ def run_until(folder, signalled, *overrides):
     return forwards[::-1].index("signal"), status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_seeded_job_that_stops_inside_its_steps_gives_the_same_model(pool, tmp_path, strategy):
     (tmp_path / "notes.txt").write_text("".join(f"note {n * n}\n" for n in range(70)))

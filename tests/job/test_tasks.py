@@ -74,6 +74,7 @@ def test_completions(pool, tmp_path, kind, lora):
     assert tokenizer_in(tmp_path)("w6")["input_ids"] == [6, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", LORA, ids=["full", "lora"])
 def test_sequence_to_sequence(pool, tmp_path, lora):
     model, reported = fine_tune(pool, tmp_path, "t5", "t5", *lora)
@@ -85,6 +86,7 @@ def test_sequence_to_sequence(pool, tmp_path, lora):
     assert total.item() / count == reported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", LORA, ids=["full", "lora"])
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 def test_text_classification(pool, tmp_path, kind, lora):
@@ -96,6 +98,7 @@ def test_text_classification(pool, tmp_path, kind, lora):
     assert F.cross_entropy(torch.cat(logits), torch.tensor([1, 0, 0])).item() == reported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "lora"), [("vit", LORA[0]), ("vit", LORA[1]), ("resnet", [])])
 def test_image_classification(pool, tmp_path, kind, lora):
     pictures = [Image.new("RGB", (12, 9), colour) for colour in ("red", "blue", "navy")]

@@ -36,6 +36,16 @@ def test_the_quickstart_learns_and_reports_its_epsilon(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("command", [["data"], ["train", *SMALL, "train.steps=2", "nproc=1"]])
+def test_a_command_goes_on_quietly_once_its_output_is_not_read(command, tmp_path):
+    script = 'set -o pipefail; "$@" | true'
+    assert (
+        run(["bash", "-c", script, "-", sys.executable, "-m", "fsdp_dp", *command], tmp_path) == ""
+    )
+    assert (tmp_path / "runs/quickstart/privacy.json").exists() == ("train" in command)
+
+
+@pytest.mark.slow
 def test_a_seed_gives_one_model_under_either_strategy_and_is_not_saved(tmp_path):
     common = ["quickstart", *SMALL, "seed=918273645", "train.steps=4", "precision.dtype=fp32"]
     run([*TRAIN, *common, "output_dir=a", "nproc=1", "parallel.strategy=ddp"], tmp_path)
@@ -71,6 +81,7 @@ def test_help_imports_no_torch(tmp_path):
     assert not re.search(r"\| +(torch|numpy|pydantic)", output)
 
 
+@pytest.mark.slow
 def test_an_error_on_the_ranks_shows_once(tmp_path):
     process = start([*TRAIN, "model.name=absent:model", f"nproc={RANKS}"], tmp_path)
     status, output = finish(process)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from fsdp_dp.job.cli import main
 from fsdp_dp.job.config import load_config
+from fsdp_dp.job.feed import _Views
 from fsdp_dp.job.tasks import load_task
 from tests.job.test_data import idx
 from tests.job.test_spending import by_opacus, failing
@@ -52,6 +53,16 @@ def test_a_view_is_mirrored_and_moved():
     inputs, labels = task.collate([{"image": image, "label": 7, "views": [[1, 0, 0], [0, 1, -1]]}])
     assert inputs["pixel_values"][:, 0].tolist() == [[[2, 1, 0], [5, 4, 3]], [[1, 2, 2], [1, 2, 2]]]
     assert labels.tolist() == [7, 7]
+
+
+def test_views_are_fresh_at_each_step_and_secret_without_a_seed():
+    config = load_config("fashion-mnist", ["train.views=8", "train.shift=3"])
+    one, other = _Views([{}, {}], config), _Views([{}, {}], config)
+    first = one[0]
+    assert first == one[0]
+    assert first not in (one[1], other[0])
+    one.step += 1
+    assert first != one[0]
 
 
 @pytest.mark.slow

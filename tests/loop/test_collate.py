@@ -12,9 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset, default_collate, get_worker_info
 
 from fsdp_dp import UnsupportedModelError
-from fsdp_dp.following import isolation, trials
-from fsdp_dp.following.batching import Batching
-from fsdp_dp.following.collate import Layout
+from fsdp_dp.following import isolation
+from fsdp_dp.following.collate import trials
+from fsdp_dp.following.collate.batch_maker import BatchMaker
+from fsdp_dp.following.collate.findings import RecordLayout
 from tests.loop.test_padding import Tagger, labelled, next_tokens, padder, texts
 from tests.support import reference, steps
 from tests.support.steps import SOUND, Run, table
@@ -350,5 +351,5 @@ def test_the_layout_of_pairs_is_found_among_repeated_records():
         return torch.stack(records).transpose(0, 1).flatten(0, 1)
 
     data = list(torch.arange(24.0).view(3, 2, 4)) * 8
-    found = trials.study(Batching(data, collate), range(24), {0: (48, 4)}, 0)
-    assert found.layouts == {0: Layout(0, 2, interleaved=True)}
+    found = trials.study(BatchMaker(data, collate), range(24), {0: (48, 4)}, 0)
+    assert found.layouts == {0: RecordLayout(0, 2, interleaved=True)}

@@ -60,6 +60,7 @@ def updates(model, strategy, wrapper_options, **options):
     return found, sum(isinstance(module, FSDPModule) for module in model.modules())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clipping", ["flat", "per_layer"])
 @pytest.mark.parametrize("saving", [False, True], ids=["", "checkpointed"])
 @pytest.mark.parametrize("layout", ["ddp", "experts are blocks", "blocks in a block"])

@@ -20,10 +20,10 @@ from fsdp_dp import (
 )
 from fsdp_dp.checkpoint.tensors import ModelState
 from fsdp_dp.precision import quantized
-from tests.integrations.test_transformers import train
 from tests.support import chats
 from tests.support import frameworks as f
 from tests.support.pool import RankFailed, device
+from tests.support.trainers import train
 from tests.support.training import privatise, weights, wrap
 
 slow = pytest.mark.slow

@@ -19,8 +19,8 @@ from fsdp_dp.privacy.accounting.history import sampled
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.noise.banded import best_coefficients, squared_error
 from fsdp_dp.privacy.sampling.samplers import groups
-from tests.integrations import test_accelerate, test_lightning, test_transformers
 from tests.support import frameworks as f
+from tests.support import trainers
 from tests.support.pool import device
 from tests.support.training import privatise, whole, wrap
 
@@ -62,6 +62,9 @@ class Run:
         self.drawn.append(x.flatten().long().tolist())
         (0 * self.model(x.to(device()))).mean().backward()
         self.optimizer.step()
+        return self.released(std)
+
+    def released(self, std):
         gradients = [whole(p.grad).flatten() for p in self.model.parameters() if p.requires_grad]
         return torch.cat(gradients).double().numpy() * BATCH / std
 
@@ -195,6 +198,30 @@ def test_a_foreign_batch_stands_alone(fresh):
     assert run.history[0][2] == 2
 
 
+def test_a_step_that_dropped_its_draw_after_an_error_stands_alone(fresh):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    run = Run()
+    run.step()
+    with run.model[1].register_forward_hook(fail), pytest.raises(torch.OutOfMemoryError):
+        run.step()
+    with pytest.warns(UserWarning, match="not retried"):
+        run.optimizer.step()
+    assert_filtered(run.released(2 * 0.5)[None], fresh[1:2])
+    assert_filtered(run.noise(2), fresh[2:4])
+    assert run.history == [(2.0, 0.2, 2), (2.0, 1.0, 1)]
+
+
+@pytest.mark.parametrize("bands", [1, BANDS])
+def test_a_step_on_none_of_a_draws_examples_is_not_that_draw(bands):
+    run = Run(bands=bands)
+    (x,) = next(run.batches)
+    with pytest.warns(UserWarning, match="none of the batch's examples"):
+        run.step([x[:0]])
+    assert run.history == [(2.0, 1.0, 1)]
+
+
 def test_a_resume_rounds_up_each_part_and_no_file_holds_a_buffer(tmp_path):
     runs = [Run(engine=PrivacyEngine(secure_mode=True)) for _ in range(2)]
     noise = runs[0].noise(5) * 2 * 0.5
@@ -231,15 +258,15 @@ def test_a_target_is_met_and_mistakes_are_named():
 
 def in_trainer(folder):
     privacy = {"noise_multiplier": f.SIGMA, "noise_seed": f.SEED, "bands": 2}
-    return test_transformers.train(folder, "fsdp", privacy=privacy)[0]
+    return trainers.train(folder, "fsdp", privacy=privacy)[0]
 
 
 def in_accelerate(_):
-    return test_accelerate.train("fsdp", None, private={"bands": 2, "steps": f.STEPS})
+    return trainers.train_in_accelerate("fsdp", None, private={"bands": 2, "steps": f.STEPS})
 
 
 def in_lightning(folder):
-    return test_lightning.train(
+    return trainers.train_in_lightning(
         folder, "fsdp", None, noise={"noise_multiplier": f.SIGMA, "bands": 2}
     )
 

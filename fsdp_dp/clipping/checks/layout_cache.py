@@ -30,9 +30,9 @@ class RowAssignment(NamedTuple):
 
 
 Assignments = dict[ParamUse, RowAssignment]
-Layout = Rows | Packed
+RowLayout = Rows | Packed
 # For a routed use, the layout is that of the axis at which its route starts.
-Layouts = dict[ParamUse, Layout | None]
+RowLayouts = dict[ParamUse, RowLayout | None]
 
 
 class Program:
@@ -53,7 +53,7 @@ class Program:
 
 
 class _Verdict(NamedTuple):
-    rows: Layout | None
+    rows: RowLayout | None
     general: bool
     # The length of the examples' axis over the size of each input. A flattened axis that grows
     # with none of them may hold, say, only the unpadded tokens.
@@ -74,7 +74,7 @@ def signature(use: ParamUse, examples: int) -> Hashable:
 
 
 def rows_of(
-    use: ParamUse, layout: Layout | None, examples: int, documents: Documents | None
+    use: ParamUse, layout: RowLayout | None, examples: int, documents: Documents | None
 ) -> Rows | Listed | None:
     if isinstance(layout, Packed):
         assert documents is not None
@@ -113,7 +113,7 @@ class RowLayoutCache:
         for solutions in self._solutions.values():
             solutions.clear()
 
-    def remember(self, program: Program, found: Assignments, layouts: Layouts | None) -> None:
+    def remember(self, program: Program, found: Assignments, layouts: RowLayouts | None) -> None:
         """Keep what a probe found, if it is beyond doubt and cannot have fitted by chance."""
         unrouted = [
             ((kind, program.documents is None), found[use])
@@ -148,10 +148,9 @@ def _applied(solution: _Solution, program: Program) -> Assignments | None:
     # Most layers are alike, so few need a test.
     routes, calls = map(id, map(_ROUTE, uses)), map(id, map(_INPUT_SIZES, uses))
     cases = list(zip(map(id, verdicts), map(_SHAPES, uses), routes, calls, strict=True))
+    distinct = dict(zip(cases, zip(uses, verdicts, strict=True), strict=True))
     found = {}
-    for case, (use, verdict) in dict(
-        zip(cases, zip(uses, verdicts, strict=True), strict=True)
-    ).items():
+    for case, (use, verdict) in distinct.items():
         if not _holds(use, verdict, program.examples):
             return None
         rows = rows_of(use, verdict.rows, program.examples, program.documents)
@@ -166,7 +165,7 @@ def _holds(use: ParamUse, verdict: _Verdict, examples: int) -> bool:
 
 
 def _densities(
-    use: ParamUse, rows: Layout | None, examples: int
+    use: ParamUse, rows: RowLayout | None, examples: int
 ) -> frozenset[tuple[int, Fraction] | None]:
     if use.route or rows is None or rows.axis is None:
         return frozenset([None])

@@ -14,32 +14,24 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.checks.alone import AloneCheck
 from fsdp_dp.clipping.checks.borders import crosses_borders
-from fsdp_dp.clipping.checks.changes import relative_change
 from fsdp_dp.clipping.checks.culprit import calls_of, find_culprit
 from fsdp_dp.clipping.checks.readings import unmixed_readings
 from fsdp_dp.clipping.checks.rounds import kept_examples
+from fsdp_dp.clipping.checks.single_examples import SingleExampleCheck
+from fsdp_dp.clipping.checks.tolerances import relative_change, rounding_allowed
 from fsdp_dp.clipping.forward.batch import can_be_exaggerated
 from fsdp_dp.clipping.forward.call import Call
-from fsdp_dp.clipping.forward.operations import METADATA, named
+from fsdp_dp.clipping.forward.operations import METADATA
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.replay import WithoutDropout
 from fsdp_dp.documents import Documents
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.operations import named
 from fsdp_dp.parallel.layout import Layout
 
 # How these round depends on the other rows, or on chance.
 _UNSTEADY = {torch_compat.GROUPED_MM, *named("index_add index_add_ scatter_add scatter_add_")}
-
-
-def rounding_allowed(half: bool) -> tuple[float, float]:
-    """Return the relative changes put down to rounding: with the same kernels, and with others.
-
-    Other examples may make a model choose other kernels, and rounding may then tip a router.
-    """
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return (2e-3, 5e-2) if half else (1e-5, 1e-2 if tf32 else 1e-3)
 
 
 class _Trial(NamedTuple):
@@ -62,7 +54,7 @@ class MixingCheck:
         with torch.no_grad(), _zeros_lifted(self._recorder.layout):
             self._read_reductions(rounds)
             self._replace_examples(rounds)
-            AloneCheck(self._recorder, self._call, self._other_kernels).run(rounds)
+            SingleExampleCheck(self._recorder, self._call, self._other_kernels).run(rounds)
 
     def _read_reductions(self, rounds: int) -> None:
         """Where a reduction in the model's own loss has several readings, keep a sound one."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.checks.mixing import rounding_allowed
+from fsdp_dp.clipping.checks.tolerances import rounding_allowed
 
 Inputs = dict[str, Tensor]
 Run = Callable[[Inputs], Tensor]

@@ -43,7 +43,7 @@ class StepPlan(NamedTuple):
     recomputed: frozenset[str]  # the parameters that take a second pass, the same on all shards
     may_stack: bool  # not if a hook may write into a gradient while that waits for its like
     has_waited: bool  # for the device, to check or to follow routes
-    checks_widths: bool  # whether any shard is to test its padding
+    checks_padding: bool  # whether any shard is to test its padding
 
 
 class Planner:
@@ -59,7 +59,9 @@ class Planner:
         self.checks = 0  # how many backwards were checked
         self.always_probed: str | None = None  # why, while that is so
 
-    def plan(self, calls: list[Call], graph: Graph, style: ClippingStyle, widths: bool) -> StepPlan:
+    def plan(
+        self, calls: list[Call], graph: Graph, style: ClippingStyle, padding: bool
+    ) -> StepPlan:
         """Return the plan for `graph`, or raise if its examples mix. See Note [Probing]."""
         examples, schedule = graph.examples, self._recorder.schedule
         due = examples > 1 and schedule.due("model")
@@ -77,13 +79,13 @@ class Planner:
         dropped = self._over_budget(graph, program.uses, style)
 
         lockstep = self._recorder.blocks.lockstep
-        checks, rounds, sweeps, two_passes, any_widths = lockstep.before_backward(
+        checks, rounds, sweeps, two_passes, any_padding = lockstep.before_backward(
             graph.chains,
             rounds_for(examples) if again or new else 0,
             rounds_for(examples) if known is None else 0,
             examples if general else 0,
             bool(dropped),
-            widths,
+            padding,
         )
         if checks:
             for call in calls:
@@ -110,7 +112,7 @@ class Planner:
         may_stack = not any(call.intercepted.hooked for call in calls)
         recomputed = self._on_any_shard(dropped) if two_passes else frozenset()
         return StepPlan(
-            assignments, general, sweeps, recomputed, may_stack, waited, bool(any_widths)
+            assignments, general, sweeps, recomputed, may_stack, waited, bool(any_padding)
         )
 
     def _program(

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.checks.mixing import rounding_allowed
+from fsdp_dp.clipping.checks.tolerances import rounding_allowed
 from fsdp_dp.clipping.forward.call import Call, sample_of
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.precision.dtypes import HALF
@@ -70,7 +70,7 @@ class Repeatability:
 
 def gives_the_same(call: Call, outputs: Sequence[Tensor]) -> bool:
     """Tell whether these are, up to rounding, the outputs of `call` that its loss used."""
-    allowed = rounding_allowed(half=not call.dtypes.isdisjoint(HALF))[0]
+    allowed = rounding_allowed(half=not call.dtypes.isdisjoint(HALF)).same_kernels
     for index, output in zip(call.used, outputs, strict=True):
         before, now = call.samples[index].double(), sample_of(output).double()
         if before.shape != now.shape or not before.isfinite().equal(now.isfinite()):

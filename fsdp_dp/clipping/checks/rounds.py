@@ -19,3 +19,8 @@ def kept_examples(examples: int, rounds: int) -> Tensor:
     for example, half in enumerate(halves):
         kept[half, example] = True
     return kept
+
+
+def codes_of(kept: Tensor) -> Tensor:
+    """Return a number for each example, whose bit r is set if round r keeps it."""
+    return (kept.long() << torch.arange(len(kept), device="cpu")[:, None]).sum(0)

@@ -4,7 +4,7 @@ Note [Probing]
 Shapes cannot tell: a time-major tensor with as many steps as examples looks batch-major. So the
 backward is first run a few times on random output gradients, each time with those of about half the
 examples set to zero. Zero stays exactly zero, so the rounds in which a row gets a gradient spell
-out whose it is. For every two examples there is a round that keeps the one and silences the other,
+out whose it is. For every two examples there is a round that keeps the one and zeroes the other,
 so a row that two examples reach matches neither. One more round keeps all examples, at a larger
 scale. A backward that is not linear, such as one that normalises, shows by not scaling alike.
 
@@ -23,20 +23,20 @@ from fsdp_dp.clipping.backward.graph import Graph
 from fsdp_dp.clipping.checks.borders import crosses_borders
 from fsdp_dp.clipping.checks.layout_cache import (
     Assignments,
-    Layout,
-    Layouts,
     RowAssignment,
+    RowLayout,
+    RowLayouts,
     rows_of,
     signature,
 )
-from fsdp_dp.clipping.checks.rounds import kept_examples
+from fsdp_dp.clipping.checks.rounds import codes_of, kept_examples
 from fsdp_dp.clipping.forward.param_use import ParamUse
 from fsdp_dp.clipping.gradients.rows import Listed, Packed, Rows, possible_rows
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.ranks import Ranks
 
 _NOBODY, _SEVERAL = -1, -2
-_LOUDER = 64
+_SCALE = 64  # of the round that keeps all examples
 
 
 def live_rows(gradient: Tensor, row_axes: int) -> Tensor:
@@ -59,24 +59,24 @@ class RowProbe:
         self.doubted: str | None = None  # why the layouts may not hold for other batches
         # Bit r of a code is set if round r keeps the example, or gives the row a gradient.
         kept = kept_examples(graph.examples, rounds)
-        self._codes = (kept.long() << torch.arange(rounds, device="cpu")[:, None]).sum(0)
+        self._codes = codes_of(kept)
         self._seen: dict[ParamUse, Tensor] = {}
         self._distortion: dict[ParamUse, Tensor] = {}  # how far its rows' sizes are off, their sum
         self._random = _RandomGradients(graph)
-        loud = {}
+        expected = {}  # the rows' sizes in that round, over its scale
 
         def note(use: ParamUse, gradient: Tensor, _: object) -> bool:
             if use in self.assignments and gradient.numel():
-                loud[use] = _sizes(gradient, len(use.row_shape)) / _LOUDER
+                expected[use] = _sizes(gradient, len(use.row_shape)) / _SCALE
             return True
 
-        graph.sweep(note, self._random.times(_LOUDER))
+        graph.sweep(note, self._random.times(_SCALE))
         for number, own in enumerate(kept):
 
             def observe(use: ParamUse, gradient: Tensor, _: object, number: int = number) -> bool:
                 if use in self.assignments and gradient.numel():
                     sizes = _sizes(gradient, len(use.row_shape))
-                    bit, wanted = (sizes > 0).int() << number, loud.get(use, sizes)
+                    bit, wanted = (sizes > 0).int() << number, expected.get(use, sizes)
                     pair = torch.stack([(sizes - wanted).abs(), sizes]) * (sizes * wanted > 0)
                     sums = pair.reshape(2, -1).sum(1)
                     self._distortion[use] = self._distortion.get(use, 0) + sums
@@ -85,18 +85,18 @@ class RowProbe:
 
             graph.sweep(observe, self._random.times(own))
 
-    def conclude(self, ranks: Ranks) -> Layouts | None:
+    def conclude(self, ranks: Ranks) -> RowLayouts | None:
         """Give each use a layout that holds for this batch. Return them, if beyond doubt.
 
         Raise if a row that holds something of the examples is reached by more than one.
         """
-        layouts: Layouts = dict.fromkeys(self._uses)
+        layouts: RowLayouts = dict.fromkeys(self._uses)
         unsettled = self._settle_routed(layouts)
         crowded = [use for use in unsettled if not self._settle(use, layouts)]
-        self._settle_silent(unsettled, layouts)
+        self._settle_zero_gradients(unsettled, layouts)
         reached = set(crowded)
         if ranks.most_among_shards(bool(crowded) and any(use.defers for use in self._uses))[0]:
-            reached = self._reached_in_earnest(reached)
+            reached = self._reached_by_the_real_backward(reached)
         for use in reversed(crowded):  # the last lies nearest to the cause
             if use in reached and not use.may_be_crowded:
                 raise mixed(use, self._examples, self._documents is not None)
@@ -107,20 +107,20 @@ class RowProbe:
     def _assign(self, use: ParamUse, **changes: Any) -> None:
         self.assignments[use] = self.assignments[use]._replace(**changes)
 
-    def _rows_of(self, use: ParamUse, layout: Layout | None) -> Rows | Listed | None:
+    def _rows_of(self, use: ParamUse, layout: RowLayout | None) -> Rows | Listed | None:
         return rows_of(use, layout, self._examples, self._documents)
 
-    def _layouts_for(self, shape: tuple[int, ...]) -> list[Layout]:
+    def _layouts_for(self, shape: tuple[int, ...]) -> list[RowLayout]:
         """Return those that axes of these sizes may have."""
         if self._documents is None:
             return [*possible_rows(shape, self._examples)]
-        found: list[Layout] = [*map(Packed, possible_rows(shape, self._documents.tokens))]
+        found: list[RowLayout] = [*map(Packed, possible_rows(shape, self._documents.tokens))]
         if self._documents.tokens > self._examples:  # equal runs of more would fit only by chance
             found += [Rows(axis) for axis, size in enumerate(shape) if size == self._examples]
         return found
 
-    def _doubt(self, use: ParamUse, silent: bool = False) -> None:
-        reason = "gets a gradient of exactly zero" if silent else "has rows in no fixed order"
+    def _doubt(self, use: ParamUse, zero: bool = False) -> None:
+        reason = "gets a gradient of exactly zero" if zero else "has rows in no fixed order"
         self.doubted = self.doubted or f"the {use} {reason}"
 
     def _refuse_distortion(self, uses: list[ParamUse]) -> None:
@@ -134,7 +134,7 @@ class RowProbe:
                     "that clips or normalises gradients, and let checkpoints keep the random state"
                 )
 
-    def _settle_silent(self, uses: list[ParamUse], layouts: Layouts) -> None:
+    def _settle_zero_gradients(self, uses: list[ParamUse], layouts: RowLayouts) -> None:
         """Give a use whose gradient was zero the layout of its like, such as other time steps."""
         found = defaultdict(set)
         for use in uses:
@@ -147,9 +147,9 @@ class RowProbe:
                     layouts[use] = next(iter(like))
                     self._assign(use, rows=self._rows_of(use, layouts[use]), unchecked=False)
                 else:
-                    self._doubt(use, silent=True)
+                    self._doubt(use, zero=True)
 
-    def _reached_in_earnest(self, uses: set[ParamUse]) -> set[ParamUse]:
+    def _reached_by_the_real_backward(self, uses: set[ParamUse]) -> set[ParamUse]:
         """Return those `uses` that get a gradient when it stops where the real one will."""
         reached = set()
 
@@ -161,7 +161,7 @@ class RowProbe:
         self._graph.sweep(observe, self._random.times(1))
         return reached
 
-    def _settle_routed(self, layouts: Layouts) -> list[ParamUse]:
+    def _settle_routed(self, layouts: RowLayouts) -> list[ParamUse]:
         """Settle the uses whose routes hold, and return the others. See Note [Routing]."""
         unsettled, kinds = [], defaultdict(list)
         for use in self._uses:
@@ -179,7 +179,7 @@ class RowProbe:
             ]
             live = any(self._seen[use].any() for use in seen)
             if not live or len(left) != 1:
-                self._doubt(uses[0], silent=not live)
+                self._doubt(uses[0], zero=not live)
             if not (live and left):
                 unsettled += seen
                 continue
@@ -188,7 +188,7 @@ class RowProbe:
                 self._assign(use, rows=self._rows_of(use, left[0]))
         return unsettled
 
-    def _route_fits(self, use: ParamUse, layout: Layout) -> bool:
+    def _route_fits(self, use: ParamUse, layout: RowLayout) -> bool:
         return use.may_hold_examples_along(0) and self._fits(use, self._rows_of(use, layout))
 
     def _fits(self, use: ParamUse, rows: Rows | Listed | None) -> bool:
@@ -199,12 +199,12 @@ class RowProbe:
             return _within(seen.movedim(rows.axis, 0), codes[rows.owners.to(seen.device)])
         return _within(rows.by_example(seen, self._examples), codes)
 
-    def _unrouted(self, use: ParamUse, layout: Layout) -> Rows | Listed:
+    def _unrouted(self, use: ParamUse, layout: RowLayout) -> Rows | Listed:
         if not isinstance(layout, Packed):
             return layout
         return layout.listed(use.row_shape[layout.axis], self._documents)
 
-    def _settle(self, use: ParamUse, layouts: Layouts) -> bool:
+    def _settle(self, use: ParamUse, layouts: RowLayouts) -> bool:
         """Decide how `use` is handled, unless several examples reach one of its rows."""
         seen = self._seen[use]
         possible = self._layouts_for(use.row_shape)
@@ -219,7 +219,7 @@ class RowProbe:
             # A table whose rows the examples pick can look like a layout, by chance.
             one_each = use.row_shape[usable[0].axis or 0] == self._examples
             if use.batch_independent and not one_each and not seen.all():
-                self._doubt(use, silent=unchecked)
+                self._doubt(use, zero=unchecked)
             return True
         if use.defers or unchecked:
             return True

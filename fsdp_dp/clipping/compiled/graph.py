@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from fsdp_dp import dynamo_compat
 from fsdp_dp.clipping.compiled.marker import blank
-from fsdp_dp.clipping.compiled.rewrite import Rewritten, Unfit, stepwise
+from fsdp_dp.clipping.compiled.rewrite import CannotCompile, Rewritten, stepwise
 
 _SHAPES_KEPT = 256
 
@@ -17,7 +17,7 @@ _SHAPES_KEPT = 256
 class CompiledGraph:
     """Serves all blocks of one kind, in any model: the parameters are among its arguments.
 
-    Making one raises `Unfit` if the graph alone shows that it cannot run compiled.
+    Making one raises `CannotCompile` if the graph alone shows that it cannot run compiled.
     """
 
     def __init__(self, module: fx.GraphModule, arguments: Sequence[Any], backend: Any) -> None:
@@ -25,7 +25,9 @@ class CompiledGraph:
         self.trained = [i for i in tensors if _is_trained(arguments[i])]
         self.others = [i for i in tensors if i not in self.trained]
         if any(type(arguments[i]) is not nn.Parameter for i in self.trained):
-            raise Unfit("takes a parameter that is still sharded, or is of a class of its own")
+            raise CannotCompile(
+                "takes a parameter that is still sharded, or is of a class of its own"
+            )
         rewritten = Rewritten(module, arguments)
         self.sites, self.prepare = rewritten.sites, rewritten.prepare
         self.stepwise, self._blanks = stepwise(module), rewritten.blanks
@@ -42,10 +44,12 @@ class CompiledGraph:
             raise
         except Exception as error:
             summary = str(error).strip().partition("\n")[0]
-            raise Unfit(f"fails in the compiler ({type(error).__name__}: {summary})") from error
+            raise CannotCompile(
+                f"fails in the compiler ({type(error).__name__}: {summary})"
+            ) from error
         self._sizes = dynamo_compat.SymbolicSizes(module)
         if not self._sizes.determine(size for each in self._blanks for size in each.shape):
-            raise Unfit("has a layer whose number of rows depends on the data")
+            raise CannotCompile("has a layer whose number of rows depends on the data")
         self._blanks_for = functools.lru_cache(_SHAPES_KEPT)(self._make_blanks)
 
     def blanks(self, arguments: Sequence[Any]) -> list[Tensor]:

@@ -16,7 +16,7 @@ from fsdp_dp import dynamo_compat, torch_compat
 from fsdp_dp.clipping.checks.schedule import STEPS_CHECKED, CheckSchedule
 from fsdp_dp.clipping.compiled.calls import CompiledCalls
 from fsdp_dp.clipping.compiled.graph import CompiledGraph
-from fsdp_dp.clipping.compiled.rewrite import Unfit
+from fsdp_dp.clipping.compiled.rewrite import CannotCompile
 from fsdp_dp.clipping.compiled.whole_model import CompiledBlocks
 from fsdp_dp.clipping.forward.interceptor import Interceptor
 
@@ -141,7 +141,7 @@ def _may_compile() -> bool:
 def _compile(backend: Any, module: fx.GraphModule, arguments: Sequence[Any]) -> Callable[..., Any]:
     try:
         graph = CompiledGraph(module, arguments, backend)
-    except Unfit as reason:
+    except CannotCompile as reason:
         _running[-1].give_up(arguments, str(reason))
         _running[-1].latest.compiles = False
         raise

@@ -26,7 +26,7 @@ from fsdp_dp.clipping.forward.operations import READS
 from fsdp_dp.trees import tensors_in
 
 
-class Unfit(Exception):
+class CannotCompile(Exception):
     """Says why a graph cannot run compiled, in words that follow "it"."""
 
 
@@ -107,7 +107,7 @@ class _Copier:
             return self._copy_checkpoint(node)
         if node.op == "call_module" or dynamo_compat.hides_python(node.target):
             custom = "autograd_function" in _name(node)
-            raise Unfit(f"calls {'a torch.autograd.Function' if custom else _name(node)}")
+            raise CannotCompile(f"calls {'a torch.autograd.Function' if custom else _name(node)}")
         read = node.all_input_nodes[: READS.get(operation)]
         trained = [operand for operand in read if self._is_trained(operand)]
         if not trained or _takes_no_gradient(node):
@@ -146,7 +146,7 @@ class _Copier:
         if not isinstance(data, fx.Node) or data in self._prepared:
             raise _no_site(node)
         output, input, axes = _example(node), _example(data), layer.weight_axes
-        if axes and (weight is None or not input.dim() >= _example(weight).dim() == axes):
+        if axes and (weight is None or _example(weight).dim() != axes or input.dim() < axes):
             raise _no_site(node)
         trained = [operand for operand in (weight, bias) if self._is_trained(operand)]
         if len(trained) != sum(map(self._is_trained, node.all_input_nodes)):
@@ -171,7 +171,8 @@ class _Copier:
         if any(source.op != "placeholder" for source in sources):
             prepared = fx.map_arg((node.args, node.kwargs), stand_in)
         self._add_site(operation, sources, prepared, gradient, saved)
-        return self._graph.call_function(mark, (copy, blank, saved_blank and kept, saved_blank))
+        saved_input = None if saved_blank is None else kept
+        return self._graph.call_function(mark, (copy, blank, saved_input, saved_blank))
 
     def _copy_broadcast(self, node: fx.Node) -> fx.Node:
         output = _example(node)
@@ -281,7 +282,7 @@ def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
-def _no_site(node: fx.Node) -> Unfit:
+def _no_site(node: fx.Node) -> CannotCompile:
     if node.op == "output":
-        return Unfit("returns a trained parameter, or a function of parameters alone")
-    return Unfit(f"gives a trained parameter to {_name(node)}")
+        return CannotCompile("returns a trained parameter, or a function of parameters alone")
+    return CannotCompile(f"gives a trained parameter to {_name(node)}")

@@ -9,11 +9,11 @@ from torch import Tensor
 from fsdp_dp.trees import map_tensors, tensors_in
 
 
-class _Way(enum.Enum):
+class _Order(enum.Enum):
     """How a tensor holds the examples. Where several fit its shape, the earliest is taken."""
 
-    SECOND = enum.auto()  # (T, B, ...)
-    FIRST = enum.auto()  # (B, ...), or not at all
+    TIME_FIRST = enum.auto()  # (T, B, ...)
+    BATCH_FIRST = enum.auto()  # (B, ...), or not at all
     FLAT = enum.auto()  # (T · B, ...)
 
 
@@ -21,7 +21,7 @@ class Turn(NamedTuple):
     """Views of the tensors of a tree with the examples first, and the way back."""
 
     examples: int = 0
-    ways: Sequence[_Way] = ()
+    orders: Sequence[_Order] = ()
 
     def forth(self, tree: Any) -> Any:
         return self._apply(tree, lambda t: t.unflatten(0, (-1, self.examples)).transpose(0, 1))
@@ -30,14 +30,14 @@ class Turn(NamedTuple):
         return self._apply(tree, lambda t: t.transpose(0, 1).flatten(0, 1))
 
     def _apply(self, tree: Any, flat: Callable[[Tensor], Tensor]) -> Any:
-        if not self.ways:
+        if not self.orders:
             return tree
-        ways, done = iter(self.ways), dict[int, Tensor]()  # attention compares by identity
+        orders, done = iter(self.orders), dict[int, Tensor]()  # attention compares by identity
 
         def turn(tensor: Tensor) -> Tensor:
-            if (way := next(ways)) is _Way.FIRST:
+            if (order := next(orders)) is _Order.BATCH_FIRST:
                 return tensor
-            turned = flat(tensor) if way is _Way.FLAT else tensor.transpose(0, 1)
+            turned = flat(tensor) if order is _Order.FLAT else tensor.transpose(0, 1)
             return done.setdefault(id(tensor), turned)
 
         return map_tensors(turn, tree)
@@ -51,7 +51,7 @@ class Axes:
 
     def __init__(self, batch_first: bool) -> None:
         self.batch_first = batch_first
-        self._possible: dict[Hashable, list[_Way]] = {}
+        self._possible: dict[Hashable, list[_Order]] = {}
 
     def of_arguments(self, arguments: Any) -> Turn:
         if self.batch_first:
@@ -63,14 +63,21 @@ class Axes:
         if self.batch_first:
             return Turn()
         tensors = enumerate(tensors_in(tree))
-        return Turn(examples, [self._way(role, index, t, examples) for index, t in tensors])
+        return Turn(examples, [self._order(role, index, t, examples) for index, t in tensors])
 
-    def _way(self, role: str, index: int, tensor: Tensor, examples: int) -> _Way:
-        first, second, *_ = *tensor.shape, -1, -1
-        flat = role != "arguments" and first > 0 < examples and first % examples == 0
-        fits = zip(_Way, (second == examples, first == examples, flat), strict=True)
-        ways, key = [way for way, fit in fits if fit], (role, index, tensor.dim())
-        ways = [way for way in ways if way in self._possible.get(key, ways)] or ways
-        if ways and examples > 1:
-            self._possible[key] = ways
-        return ways[0] if ways else _Way.FIRST
+    def _order(self, role: str, index: int, tensor: Tensor, examples: int) -> _Order:
+        shape, fitting = tensor.shape, []
+        if shape[1:2] == (examples,):
+            fitting.append(_Order.TIME_FIRST)
+        if shape[:1] == (examples,):
+            fitting.append(_Order.BATCH_FIRST)
+        rows = shape[0] if shape else 0
+        if role != "arguments" and rows and examples and rows % examples == 0:
+            fitting.append(_Order.FLAT)
+        if not fitting:
+            return _Order.BATCH_FIRST
+        key = role, index, len(shape)
+        left = [order for order in fitting if order in self._possible.get(key, ())] or fitting
+        if examples > 1:
+            self._possible[key] = left
+        return left[0]

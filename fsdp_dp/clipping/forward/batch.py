@@ -65,7 +65,7 @@ class Batch:
         if self.documents:
             return False
         if tensor.is_floating_point():
-            return len(tensor) == 1 < examples and tensor is not self.tensors[0]
+            return len(tensor) == 1 and examples > 1 and tensor is not self.tensors[0]
         if len(tensor) != examples:
             return len(tensor) == 1 or tensor.dim() == 1
         ambiguous = tensor.dim() == 1 and examples in self._likeliest[1:]

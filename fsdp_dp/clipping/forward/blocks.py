@@ -38,12 +38,15 @@ class Blocks:
         self._hooks = []
         for block in blocks:
             self._hooks += [
-                block.register_forward_pre_hook(self._arrive, with_kwargs=True, prepend=True),
-                block.register_forward_pre_hook(self._enter, with_kwargs=True),
-                block.register_forward_hook(self._depart),
+                block.register_forward_pre_hook(
+                    self._before_gather, with_kwargs=True, prepend=True
+                ),
+                block.register_forward_pre_hook(self._after_gather, with_kwargs=True),
+                block.register_forward_hook(self._after_reshard),
             ]
-        for module in [model, *blocks] if blocks else []:
-            self._hooks.append(module.register_forward_hook(self._finish, prepend=True))
+        if blocks:
+            for module in [model, *blocks]:
+                self._hooks.append(module.register_forward_hook(self._before_reshard, prepend=True))
 
     def begin(self, replaying: bool) -> None:
         self._replaying = replaying
@@ -59,7 +62,7 @@ class Blocks:
             hook.remove()
 
     @torch.compiler.disable
-    def _arrive(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before_gather(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.active:
             return
         with torch_compat.unwatched():
@@ -68,7 +71,7 @@ class Blocks:
             self._arguments = arguments
 
     @torch.compiler.disable
-    def _enter(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+    def _after_gather(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         if not self.active:
             return
         arguments, self._arguments = self._arguments, []
@@ -82,14 +85,14 @@ class Blocks:
                     self._provenance.carry(before, after)
 
     @torch.compiler.disable
-    def _finish(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def _before_reshard(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self.active:
             return None
         with torch_compat.unwatched():
             return self.lockstep.finish(module, output)
 
     @torch.compiler.disable
-    def _depart(self, block: nn.Module, args: Any, output: Any) -> Any:
+    def _after_reshard(self, block: nn.Module, args: Any, output: Any) -> Any:
         if not self.active:
             return None
         with torch_compat.unwatched():

@@ -1,5 +1,6 @@
 """Reads the many ways in which torch picks and writes rows as one: `tensor[index] = written`."""
 
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fsdp_dp import torch_compat
-from fsdp_dp.clipping.forward.operations import named
+from fsdp_dp.operations import named
 
 GET, SET = Tensor.__getitem__, Tensor.__setitem__
 SPLIT = named("split split_with_sizes chunk tensor_split")
@@ -22,7 +23,8 @@ _ALONG_AN_AXIS = named(
 )
 _OTHER = named("take take_along_dim masked_select masked_scatter masked_scatter_ repeat_interleave")
 _CUT = SPLIT | named("unbind narrow select")
-_BASIC, _ALL = frozenset(map(type, (0, slice(None), ..., None))), slice(None)
+_BASIC = frozenset([int, slice, EllipsisType, NoneType])
+_ALL = slice(None)
 
 INDEXING = {GET, SET, torch_compat.PACK, *_SELECT, *_PUT, *_WRITE, *_ALONG_AN_AXIS, *_OTHER}
 CUTTING = {GET, *_CUT}
@@ -32,12 +34,13 @@ class Indexing(NamedTuple):
     key: tuple[Any, ...] | None  # as `[]` would take it, if that is known
     written: Any
 
-    def spares(self, tensor: Tensor, examples: int) -> bool:
+    def stays_within_rows(self, tensor: Tensor, examples: int) -> bool:
         """Tell whether it picks only within rows, along an axis that is not the examples'."""
         index = self.key
         if index is None or any(entry is None for entry in index[:-1]):
             return False
-        if index[0] is Ellipsis and len(index) == 2 <= tensor.dim() and not is_mask(index[1]):
+        along_last_axis = len(index) == 2 and index[0] is Ellipsis and not is_mask(index[1])
+        if along_last_axis and tensor.dim() > 1:
             return True
         axis = next(i for i, entry in enumerate(index) if not isinstance(entry, slice))
         return axis > 0 and tensor.shape[axis : axis + 1] != (examples,)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -136,10 +136,11 @@ class OwnLosses:
         for index, output in outputs.items():
             if (first := done.get(id(output))) is not None:
                 found[index], losses[index] = found[first], losses[first]
-            elif (total := self._totals.of(output)) and (
-                pair := self._split(total, output, examples)
-            ):
-                (found[index], losses[index]), done[id(output)] = pair, index
+                continue
+            total = self._totals.of(output)
+            if total and (split := self._split(total, output, examples)):
+                found[index], losses[index] = split
+                done[id(output)] = index
         return found, losses
 
     def reduce(self, output: Any, own: Mapping[int, OwnLoss], strayed: bool) -> Any:
@@ -199,7 +200,8 @@ class _ByExample(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        wanted, found = ctx.needs_input_grad[2:], iter(list[Tensor | None]())
+        wanted = ctx.needs_input_grad[2:]
+        found: Iterator[Tensor | None] = iter(())
         if gradient is not None and any(wanted):
             with torch_compat.unwatched():
                 found = iter(_pulled_back(ctx.loss, wanted, gradient))

@@ -34,7 +34,7 @@ class Formula(NamedTuple):
 
 @dataclass(eq=False, slots=True)  # freezing it would double the time that making one takes
 class ParamUse:
-    """Made by the interceptor from a `Formula` and the operation's tensors, and never changed."""
+    """Made from a `Formula` and the operation's tensors, and never changed."""
 
     operation: str
     names: tuple[str, ...]

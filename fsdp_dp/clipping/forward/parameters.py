@@ -16,10 +16,8 @@ from fsdp_dp.clipping.forward.provenance import Provenance
 from fsdp_dp.clipping.forward.state_guard import StateGuard
 from fsdp_dp.errors import UnsupportedModelError
 
-_STATE, _TRAINABLE = (
-    operator.attrgetter("requires_grad", "dtype"),
-    operator.attrgetter("requires_grad"),
-)
+_STATE = operator.attrgetter("requires_grad", "dtype")
+_TRAINABLE = operator.attrgetter("requires_grad")
 _WRAPPER = """\
 If the loop calls the model's methods or parts, move those calls into one module:
 
@@ -113,7 +111,7 @@ class Parameters:
             or not all(map(operator.is_, objects, seen.objects))
             or list(map(_STATE, seen.present)) != seen.states
         ):
-            seen = self._seen[module] = self._meet(objects, self.names_in(module))
+            seen = self._seen[module] = self._register(objects, self.names_in(module))
         self._guard.watch(seen.names, seen.present)
 
     def follow_modules(self) -> None:
@@ -135,7 +133,7 @@ class Parameters:
             return tensors
         return tuple(t.clone() if t.untyped_storage() in self._storages else t for t in tensors)
 
-    def _meet(self, objects: list[Any], names: list[str]) -> _Seen:
+    def _register(self, objects: list[Any], names: list[str]) -> _Seen:
         seen = _Seen(objects, [], [], [])
         for name, parameter in zip(names, objects, strict=True):
             if parameter is None:

@@ -156,8 +156,10 @@ class Provenance:
 
     def _enter(self, tensor: Tensor, origin: Origin) -> None:
         # `Module.to` refuses a sharded parameter to which there is a weak reference.
-        held = origin.version is None and isinstance(tensor, DTensor)
-        (self.table.hold if held else self.table.put)(tensor, origin)
+        if origin.version is None and isinstance(tensor, DTensor):
+            self.table.hold(tensor, origin)
+        else:
+            self.table.put(tensor, origin)
 
 
 class Trace:
@@ -177,11 +179,10 @@ class Trace:
     def entry(self, index: int) -> "Trace":
         """Return the trace of `tensor[index]`, for a view."""
         assert self._view is not None
-        (start, strides), entry = self._view, copy.copy(self)
-        entry._view, entry.shape = (
-            ViewLayout(start + index * strides[0], strides[1:]),
-            self.shape[1:],
-        )
+        start, strides = self._view
+        entry = copy.copy(self)
+        entry._view = ViewLayout(start + index * strides[0], strides[1:])
+        entry.shape = self.shape[1:]
         entry.is_parameter, entry.memo = False, {}
         return entry
 

@@ -122,9 +122,13 @@ class ForwardRecorder:
             arguments = with_one_token(arguments)
         elif batch.empty:
             arguments = self._placeholder.put_into(arguments)
-        training = torch.is_grad_enabled() or self.model.training
         replay, interceptor = self._replay, self.interceptor
-        if replay.intercepted if replay else training:
+        if replay:
+            taps, splits_losses = replay.intercepted, replay.intercepted or bool(replay.losses)
+        else:
+            splits_losses = torch.is_grad_enabled()
+            taps = splits_losses or self.model.training
+        if taps:
             self._intercepting.enter_context(self.regions.in_force())
             interceptor.begin(batch, first_steps=self.schedule.covers("model"))
             self._intercepting.enter_context(interceptor.active())
@@ -133,7 +137,7 @@ class ForwardRecorder:
             self._intercepting.enter_context(self.regions.in_force())
             interceptor.begin(batch, first_steps=False)
             self._intercepting.enter_context(interceptor.watching(routed))
-        if (replay.intercepted or replay.losses) if replay else torch.is_grad_enabled():
+        if splits_losses:
             interceptor.totals.begin(batch)
         return turn.back(arguments)
 
@@ -159,7 +163,8 @@ class ForwardRecorder:
         self.latest_shape = next((t.shape for t in tensors_in(output)), torch.Size())
         if recording is None or not torch.is_grad_enabled():
             return Forward(output, None, turn, batch.empty, batch.packed, self.own_losses)
-        examples, seen.input_sizes[:] = batch.count((output, losses))
+        examples, input_sizes = batch.count((output, losses))
+        seen.input_sizes[:] = input_sizes  # the uses share this list
         if max(examples, 1) != batch.examples:
             own, losses = {}, {}
         output = swapped(output, losses)

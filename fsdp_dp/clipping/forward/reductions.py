@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_dp.clipping.forward.operations import LISTS, named
+from fsdp_dp.clipping.forward.operations import LISTS
 from fsdp_dp.clipping.forward.routing import Route
 from fsdp_dp.documents import Documents, document_sums, token_axis
+from fsdp_dp.operations import named
 from fsdp_dp.precision.dtypes import wide, widen
 
 _SUMS, _MEANS, _COUNTS = named("sum"), named("mean"), named("count_nonzero")

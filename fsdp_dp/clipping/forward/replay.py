@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fsdp_dp import torch_compat
+from fsdp_dp import recompute_compat, torch_compat
 from fsdp_dp.clipping.forward.axes import Turn
 from fsdp_dp.clipping.forward.batch import one_example, with_examples
-from fsdp_dp.clipping.forward.operations import named
 from fsdp_dp.documents import Documents
+from fsdp_dp.operations import named
 from fsdp_dp.precision.dtypes import autocast_dtype
 from fsdp_dp.random_state import RandomState
 from fsdp_dp.trees import tensors_in
@@ -89,7 +89,7 @@ class Recording:
             args, kwargs = self._turn.back(arguments)
             self._random.restore()
             autocast = torch.autocast(self._device.type, self.autocast, self.autocast is not None)
-            with autocast, torch_compat.checkpoints_not_reentrant():
+            with autocast, recompute_compat.repeatable_checkpoints():
                 model(*args, **kwargs)
             self.ended_at = RandomState(self._device, self._generators)
 

@@ -3,9 +3,9 @@
 Note [Routing]
 Indexing along the first axis gives its result a *route*: where each row was before. Operations that
 keep that axis pass the route on, and the probe checks, in the first steps, that routes do predict
-whose each row is. A route ends where its rows are written back or reshaped. Unless they are then at
-home, the forward has *strayed*. What was found in earlier steps then counts for nothing, and the
-probe finds each row's example anew.
+whose each row is. A route ends where its rows are written back or reshaped. Unless they are then
+back in their places, the forward has *strayed*. What was found in earlier steps then counts for
+nothing, and the probe finds each row's example anew. A *doubt* is a flag that is true if it has.
 
 A forward also strays wherever the data may move rows in a way that is not followed: by indexing
 that is not understood, by picking rows before the first trainable layer or from a computed table,
@@ -22,9 +22,10 @@ from torch import Tensor
 
 from fsdp_dp.clipping.forward import indexing
 from fsdp_dp.clipping.forward.indexing import CUTTING, GET, INDEXING, SET, SPLIT, Indexing
-from fsdp_dp.clipping.forward.operations import TO_PYTHON, named
+from fsdp_dp.clipping.forward.operations import TO_PYTHON
 from fsdp_dp.clipping.forward.provenance import Provenance
 from fsdp_dp.clipping.forward.tables import ByIdentity
+from fsdp_dp.operations import named
 from fsdp_dp.trees import tensors_in
 
 _JOIN = named("cat concat concatenate")
@@ -54,7 +55,7 @@ class Routes:
         self.without_gradients = False  # whether to follow all floats, in a replay that has none
         self._pieces = ByIdentity[bool]()  # cut from the first axis by numbers
         self.pieces_cut = 0
-        self._cut = False  # whether such a piece was used
+        self.rows_were_cut = False  # whether such a piece was used
         self._doubts: list[Tensor | bool] = []
         self.tables = self._routes.entries, self.moved.entries, self._pieces.entries
 
@@ -65,7 +66,7 @@ class Routes:
         return self._inherited(output, operands) if self._routes.entries else None
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[list[Tensor | bool]]:
+    def separate_doubts(self) -> Iterator[list[Tensor | bool]]:
         """Collect the doubts that arise here, which count only once they are given to `doubt`."""
         before, self._doubts = self._doubts, []
         try:
@@ -73,11 +74,10 @@ class Routes:
         finally:
             self._doubts = before
 
-    def exchange_flags(self, cut: bool, python_saw_data: bool) -> tuple[bool, bool]:
-        """Set whether the forward has cut up rows and shown Python data, and return what was."""
-        before = self._cut, self.python_saw_data
-        self._cut, self.python_saw_data = cut, python_saw_data
-        return before
+    def note_unseen(self, inputs: Sequence[Tensor], cuts_rows: bool, shows_python: bool) -> None:
+        """Take note of a compiled graph on these `inputs`, which moves no rows otherwise."""
+        self.rows_were_cut |= cuts_rows or self._pieces.holds_any(inputs)
+        self.python_saw_data |= shows_python
 
     def doubt(self, doubts: Sequence[Tensor | bool]) -> None:
         self._doubts += doubts
@@ -87,8 +87,10 @@ class Routes:
         if self._routes.entries:
             for output in tensors_in(outputs):
                 self._end(self.of(output))
-        doubts = self._doubts + [True] * (self._cut and self.python_saw_data)
-        self._doubts, self._cut, self.python_saw_data = [], False, False
+        if self.rows_were_cut and self.python_saw_data:
+            self._doubts.append(True)
+        doubts = self._doubts
+        self._doubts, self.rows_were_cut, self.python_saw_data = [], False, False
         self.pieces_cut = 0
         self._routes.entries.clear()
         return doubts
@@ -100,7 +102,7 @@ class Routes:
         if func in TO_PYTHON:
             self.python_saw_data = True
         if self._pieces.entries and self._pieces.holds_any(operands):
-            self._cut = True
+            self.rows_were_cut = True
         if self.moved.entries and self.moved.holds_any(operands if func in _JOIN else operands[:1]):
             self._mark_moved(result)
         if func in _MOVING and self._follow_move(func, result, operands, args, kwargs):
@@ -114,7 +116,9 @@ class Routes:
             route = self._inherited(tensor, operands) if tensor.is_floating_point() else None
             if route and (tensor.requires_grad or not torch.is_grad_enabled()):
                 self._routes.put(tensor, route)
-            for other in routes if tensor.requires_grad else ():
+            if not tensor.requires_grad:
+                continue
+            for other in routes:
                 if route is None:
                     self._end(other)
                 elif other is not route:
@@ -137,32 +141,36 @@ class Routes:
         move = indexing.read(func, args, kwargs)
         if move is None:
             plain = func in CUTTING and tensor.is_floating_point() and not self.of(tensor)
-            if plain and self._may_hold_examples(tensor):
-                cut = indexing.cuts_first_axis(func, tensor, result, args, kwargs)
-                for piece in tensors_in(result) if cut else ():
+            if (
+                plain
+                and self._may_hold_examples(tensor)
+                and indexing.cuts_first_axis(func, tensor, result, args, kwargs)
+            ):
+                for piece in tensors_in(result):
                     self._pieces.put(piece, True)
                     self.pieces_cut += 1
             return False
-        if self._may_hold_examples(tensor) and move.spares(tensor, self.tokens or self.examples):
+        examples = self.tokens or self.examples
+        if self._may_hold_examples(tensor) and move.stays_within_rows(tensor, examples):
             return False
-        graded = [t for t in operands if t.requires_grad] if torch.is_grad_enabled() else []
+        with_grad = [t for t in operands if t.requires_grad] if torch.is_grad_enabled() else []
         if self.without_gradients:
-            graded = [t for t in operands if t.is_floating_point()]
-        if any(origin_of(t) is None for t in graded):
+            with_grad = [t for t in operands if t.is_floating_point()]
+        if any(origin_of(t) is None for t in with_grad):
             return self._follow_indexing(move, tensor, result)
         # A batch-independent tensor's rows are no example's, but a computed table's may seem so.
         trace = self._provenance.trace(tensor)
-        if tensor.requires_grad and graded and (trace is None or trace.is_lookup):
+        if tensor.requires_grad and with_grad and (trace is None or trace.is_lookup):
             self._doubts.append(True)
         by_data = len(operands) == 1 or any(origin_of(t) is None for t in operands[1:])
-        if not graded and by_data and (origin_of(tensor) is None or move.written is not None):
+        if not with_grad and by_data and (origin_of(tensor) is None or move.written is not None):
             self._mark_moved(tensor if func is SET else result)
         return False
 
     def _follow_indexing(self, move: Indexing, tensor: Tensor, result: Any) -> bool:
         written = move.written
-        graded = isinstance(written, Tensor) and (written.requires_grad or self.without_gradients)
-        if written is not None and not graded:
+        has_grad = isinstance(written, Tensor) and (written.requires_grad or self.without_gradients)
+        if written is not None and not has_grad:
             return False
         found, own = move.positions(tensor), self.of(tensor)
         if found is None or (own and found[1] != len(tensor)):
@@ -215,16 +223,18 @@ class Routes:
     def _end(self, route: Route | None) -> None:
         if route is not None:
             count = len(route.positions)
-            home = Route(torch.arange(count, device=route.positions.device), count)
-            self._require_agreement(route, home)
+            in_place = Route(torch.arange(count, device=route.positions.device), count)
+            self._require_agreement(route, in_place)
 
     def _require_agreement(self, first: Route, second: Route) -> None:
         """Doubt the forward unless both routes start at the same rows, or at repeats of them."""
         short, long = sorted((first, second), key=lambda route: route.length)
-        if not short.length or long.length % short.length or len(short[0]) != len(long[0]):
-            self._doubts.append(True)
+        comparable = short.length and long.length % short.length == 0
+        if comparable and len(short.positions) == len(long.positions):
+            repeats = long.length // short.length
+            self._doubts.append((long.positions // repeats != short.positions).any())
         else:
-            self._doubts.append((long.positions // (long.length // short.length) != short[0]).any())
+            self._doubts.append(True)
 
 
 def strayed(doubts: Sequence[Tensor | bool]) -> bool:

@@ -1,4 +1,4 @@
-"""Has spectral norm's power iteration take one turn for each update, not for each forward.
+"""Has spectral norm's power iteration run once for each update, not for each forward.
 
 Its vectors depend on the weights alone, but the number of forwards depends on the size of a draw
 that is split, and on the engine's replays. So each forward iterates on copies of the vectors. It
@@ -36,19 +36,20 @@ class SpectralNorms:
     def follow_modules(self) -> None:
         self.detach()
         self._chains, self._layers, self._vectors = [], [], {}
-        lend, restore = self._as_hook(self._lend_copies), self._as_hook(self._restore)
+        swap, restore = self._as_hook(self._swap_in_copies), self._as_hook(self._restore)
         for module in self._model.modules():
             if isinstance(module, ParametrizationList):
-                self._chains += [module] if any(map(_iterates, module)) else []
+                if any(map(_iterates, module)):
+                    self._chains.append(module)
             elif _iterates(module):
                 self._vectors[module] = list(torch_compat.own_buffers(module))
-                self._handles.append(module.register_forward_pre_hook(lend))
+                self._handles.append(module.register_forward_pre_hook(swap))
                 self._handles.append(module.register_forward_hook(restore, always_call=True))
             elif norms := _older_norms(module):
                 self._layers += [(module, norm) for norm in norms]
                 self._vectors[module] = [f"{norm.name}_{end}" for norm in norms for end in "uv"]
                 # FSDP2's own pre-hook gathers and casts the weight before these.
-                self._handles.append(torch_compat.register_pre_hook_before(module, lend, norms[0]))
+                self._handles.append(torch_compat.register_pre_hook_before(module, swap, norms[0]))
                 self._handles.append(module.register_forward_pre_hook(restore))
 
     def detach(self) -> None:
@@ -75,7 +76,7 @@ class SpectralNorms:
         finally:
             self.active = True
 
-    def _lend_copies(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def _swap_in_copies(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._restore(module)  # after a forward that was interrupted
         buffers: dict[str, Any] = torch_compat.own_buffers(module)
         for name in filter(buffers.__contains__, self._vectors[module]):

@@ -19,12 +19,12 @@ _CHECK = "buffers"  # comparing their values waits for the device, so only check
 class StateGuard:
     """Raises if a forward changes a parameter or buffer, or normalises by batch statistics.
 
-    Known culprits are stopped before they write. Other writes show in the version counters.
+    Operations that are known to write are stopped first. Others show in the version counters.
     """
 
     def __init__(self, model: nn.Module, schedule: CheckSchedule) -> None:
         self._model, self._schedule = model, schedule
-        self._suspects = [(n, m) for n, m in model.named_modules() if _is_suspect(m)]
+        self._writers = [(n, m) for n, m in model.named_modules() if _may_write(m)]
         self.follow_modules()
         self._buffers: dict[str, Tensor] = {}
         self._copies: dict[str, Tensor] = {}
@@ -97,7 +97,7 @@ class StateGuard:
         }
 
     def _check_modules(self) -> None:
-        for name, module in self._suspects:
+        for name, module in self._writers:
             if error := layer_error(name, module):
                 raise error
 
@@ -145,12 +145,12 @@ def layer_error(name: str, module: Any) -> UnsupportedModelError | None:
         return _batch_statistics(where) if module.training or module.running_mean is None else None
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return None if module.max_norm is None else _renormalises(where)
-    if _is_suspect(module) and module.training and module.track_running_stats:
+    if _may_write(module) and module.training and module.track_running_stats:
         return _running_statistics(where)
     return None
 
 
-def _is_suspect(module: nn.Module) -> bool:
+def _may_write(module: nn.Module) -> bool:
     kinds = (nn.Embedding, nn.EmbeddingBag, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
     return isinstance(module, kinds) or torch_compat.is_batch_norm(module)
 

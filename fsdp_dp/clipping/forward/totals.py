@@ -25,13 +25,13 @@ from torch.overrides import TorchFunctionMode
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.forward import reductions
 from fsdp_dp.clipping.forward.batch import Batch
-from fsdp_dp.clipping.forward.operations import TO_PYTHON, named, operands_of
+from fsdp_dp.clipping.forward.operations import TO_PYTHON, operands_of
 from fsdp_dp.clipping.forward.provenance import Provenance
 from fsdp_dp.clipping.forward.reductions import OwnerFinder, Owners, Readings, Terms
 from fsdp_dp.clipping.forward.routing import Routes
 from fsdp_dp.clipping.forward.tables import ByIdentity
 from fsdp_dp.documents import Documents
-from fsdp_dp.operations import GET_DATA
+from fsdp_dp.operations import GET_DATA, named
 
 DIVISIONS = named("div divide true_divide __truediv__")
 _JOINS = named("stack cat concat")
@@ -172,7 +172,7 @@ class Totals:
         twice = torch_compat.saved_tensors_hooks() is not None and not call.saves_alike
         with torch_compat.saved_tensors_kept() if twice else contextlib.nullcontext(), self._mode:
             terms = call.terms()
-        with self._routes.apart() as doubts, self._mode:
+        with self._routes.separate_doubts() as doubts, self._mode:
             if twice:
                 result = func(*args, **kwargs)
             else:
@@ -183,7 +183,7 @@ class Totals:
         return result
 
     def _reduce(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        with self._routes.apart() as doubts, self._mode:
+        with self._routes.separate_doubts() as doubts, self._mode:
             result = func(*args, **kwargs)
         if result.dim():
             self._routes.doubt(doubts)
@@ -277,7 +277,8 @@ class Totals:
 
     def _has_one_for_each(self, stack: Tensor) -> bool:
         """Tell whether a stack is that of a loop over the examples, whose entries are no totals."""
-        return self.finder.batch_first and len(stack) == self._examples <= self._routes.pieces_cut
+        has_looped = self._routes.pieces_cut >= self._examples
+        return self.finder.batch_first and has_looped and len(stack) == self._examples
 
     def _is_constant(self, tensor: Tensor) -> bool:
         """Take any tensor with no gradient for one. The checks refuse it if it is not."""

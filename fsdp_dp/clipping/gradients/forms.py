@@ -51,7 +51,7 @@ class Product(ABC):
     def whole(self) -> "Factors":
         return self.pick(slice(None))
 
-    def bands(self) -> Iterator[tuple[slice, "Product"]]:
+    def strips(self) -> Iterator[tuple[slice, "Product"]]:
         """Yield runs of the gradients' p rows, each with the product that gives it."""
         yield slice(0, self.sizes[2]), self
 
@@ -89,8 +89,8 @@ class Factors(Product):
         """Return the sum of several uses, whose norm then includes their cross terms."""
         if len(uses) == 1:
             return uses[0]
-        if any(isinstance(use, Banded) for use in uses):
-            return Banded.joined(uses)
+        if any(isinstance(use, InStrips) for use in uses):
+            return InStrips.joined(uses)
         each = [use.whole() for use in uses]
         return cls(torch.cat([f.left for f in each], 1), torch.cat([f.right for f in each], 1))
 
@@ -153,7 +153,7 @@ class Deferred(Product):
         )
 
 
-class Banded(Product):
+class InStrips(Product):
     """Factors whose left one is too wide to hold, so that `left` makes `height` columns at a time.
 
     `left` takes a slice of the p columns and one of the examples. For the same two, it must give
@@ -166,8 +166,8 @@ class Banded(Product):
         self._left, self._right, self._p, self._height = left, right, p, height
 
     @classmethod
-    def joined(cls, uses: Sequence[Product]) -> "Banded":
-        each = [use if isinstance(use, Banded) else cls._of(use.whole()) for use in uses]
+    def joined(cls, uses: Sequence[Product]) -> "InStrips":
+        each = [use if isinstance(use, InStrips) else cls._of(use.whole()) for use in uses]
 
         def left(columns: slice, examples: slice) -> Tensor:
             return torch.cat([use._left(columns, examples) for use in each], 1)
@@ -176,7 +176,7 @@ class Banded(Product):
         return cls(left, right, each[0]._p, min(use._height for use in each))
 
     @classmethod
-    def _of(cls, factors: Factors) -> "Banded":
+    def _of(cls, factors: Factors) -> "InStrips":
         p = factors.sizes[2]
         return cls(lambda columns, some: factors.left[some, :, columns], factors.right, p, p)
 
@@ -189,19 +189,19 @@ class Banded(Product):
     def dtype(self) -> torch.dtype:
         return self._right.dtype
 
-    def bands(self, examples: slice = _ALL) -> Iterator[tuple[slice, Factors]]:
+    def strips(self, examples: slice = _ALL) -> Iterator[tuple[slice, Factors]]:
         for top in range(0, self._p, self._height):
             columns = slice(top, min(top + self._height, self._p))
             yield columns, Factors(self._left(columns, examples), self._right[examples])
 
-    def regrouped(self, change: Callable[[Tensor], Tensor]) -> "Banded":
+    def regrouped(self, change: Callable[[Tensor], Tensor]) -> "InStrips":
         def left(columns: slice, examples: slice) -> Tensor:
             return change(self._left(columns, _ALL))[examples]
 
-        return Banded(left, change(self._right), self._p, self._height)
+        return InStrips(left, change(self._right), self._p, self._height)
 
     def pick(self, examples: slice | Tensor) -> Factors:
-        left = torch.cat([band.left[examples] for _, band in self.bands()], 2)
+        left = torch.cat([strip.left[examples] for _, strip in self.strips()], 2)
         return Factors(left, self._right[examples])
 
     def runs(self) -> Iterator[tuple[slice | None, Factors]]:
@@ -213,8 +213,8 @@ class Banded(Product):
     def form(self) -> Tensor:
         examples, _, p, d = self.sizes
         values = self._right.new_empty(examples, p, d, dtype=wide(self.dtype))
-        for rows, band in self.bands():
-            values[:, rows] = band.form()
+        for rows, strip in self.strips():
+            values[:, rows] = strip.form()
         return values
 
 
@@ -238,9 +238,9 @@ class Lookups:
         sums.index_add_(0, first.flatten(), widen(rows).reshape(-1, width))
         return cls(ordered, sums.view(examples, count, width))
 
-    def within(self, band: slice, examples: slice) -> "Lookups":
-        """Return these examples' lookups in a band of the table, as if that were all of it."""
-        ids, height = self.ids[examples] - band.start, band.stop - band.start
+    def within(self, strip: slice, examples: slice) -> "Lookups":
+        """Return these examples' lookups in a strip of the table, as if that were all of it."""
+        ids, height = self.ids[examples] - strip.start, strip.stop - strip.start
         outside = (ids < 0) | (ids >= height)
         return Lookups(ids % height, self.rows[examples].masked_fill(outside[..., None], 0))
 

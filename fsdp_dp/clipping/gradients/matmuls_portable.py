@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from fsdp_dp.clipping.gradients import rounding
 from fsdp_dp.precision.dtypes import widen
 
-# A band of fewer rows than this leaves the blocks of a product mostly empty.
+# A strip of fewer rows than this leaves the blocks of a product mostly empty.
 _FEW_ROWS = 32
 # The most elements in a temporary that could be cut smaller.
 _SCRATCH = 2**25
@@ -29,7 +29,7 @@ def gram(rows: Tensor) -> Tensor:
     """Return the Gram matrices in fp32, from inner products that are cut into parts and spans."""
     part = rounding.part_length(rows)
     if rounding.on_host(rows):
-        return _gram_by_bands(widen(rows), part, torch.float32)
+        return _gram_by_strips(widen(rows), part, torch.float32)
     if rows.shape[2] <= part:
         return wide_bmm(rows, rows.mT)
     at_once = part * max(1, _SCRATCH // max(1, len(rows) * rows.shape[1] ** 2))
@@ -41,7 +41,7 @@ def gram(rows: Tensor) -> Tensor:
 
 def float64_gram(rows: Tensor) -> Tensor:
     if rows.shape[2] > _FLOAT64_COLUMNS or rows.shape[1] >= 3 * _FEW_ROWS:
-        return _gram_by_bands(rows, _FLOAT64_COLUMNS, torch.float64)
+        return _gram_by_strips(rows, _FLOAT64_COLUMNS, torch.float64)
     rows = rows.double()
     return torch.bmm(rows, rows.mT)
 
@@ -178,26 +178,26 @@ def _gram_of_parts(rows: Tensor, part: int) -> Tensor:
     return wide_bmm(batch, batch.mT).unflatten(0, parts.shape[:2]).sum(1)
 
 
-def _gram_by_bands(rows: Tensor, part: int, dtype: torch.dtype) -> Tensor:
-    """Return the Gram matrices. They are symmetric, so four bands do 5/8 of the arithmetic."""
+def _gram_by_strips(rows: Tensor, part: int, dtype: torch.dtype) -> Tensor:
+    """Return the Gram matrices. They are symmetric, so four strips do 5/8 of the arithmetic."""
 
-    def band_of(columns: Tensor, top: int, end: int) -> Tensor:
+    def strip_of(columns: Tensor, top: int, end: int) -> Tensor:
         columns = columns[:, :end].to(dtype)
         return torch.bmm(columns[:, top:], columns.mT)
 
-    def band(top: int, end: int) -> Tensor:
+    def strip(top: int, end: int) -> Tensor:
         return _total(
-            _total(band_of(columns, top, end) for columns in span.split(part, 2))
+            _total(strip_of(columns, top, end) for columns in span.split(part, 2))
             for span in rows.split(part * rounding.SPAN, 2)
         )
 
     count = rows.shape[1]
     if count < 3 * _FEW_ROWS:
-        return band(0, count)
+        return strip(0, count)
     whole, height = rows.new_empty(len(rows), count, count, dtype=dtype), -(-count // 4)
     for top in range(0, count, height):
         end = top + height
-        whole[:, top:end, :end] = found = band(top, end)
+        whole[:, top:end, :end] = found = strip(top, end)
         whole[:, :top, top:end] = found[:, :, :top].mT
     return whole
 

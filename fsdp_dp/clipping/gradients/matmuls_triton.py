@@ -213,12 +213,12 @@ def _sum_kernel(
     right_0: tl.tensor, right_1: tl.tensor, right_2: tl.tensor,
     ADD: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Programs go down bands of eight tiles, so that those which run together share their loads.
-    number, band = tl.program_id(0).to(tl.int64), 8 * tl.cdiv(d, WIDTH)
-    top = number // band * 8
+    # Programs go down strips of eight tiles, so that those which run together share their loads.
+    number, strip = tl.program_id(0).to(tl.int64), 8 * tl.cdiv(d, WIDTH)
+    top = number // strip * 8
     tall = tl.minimum(tl.cdiv(p, HEIGHT) - top, 8)
-    i = (top + number % band % tall) * HEIGHT + tl.arange(0, HEIGHT)
-    j = number % band // tall * WIDTH + tl.arange(0, WIDTH)
+    i = (top + number % strip % tall) * HEIGHT + tl.arange(0, HEIGHT)
+    j = number % strip // tall * WIDTH + tl.arange(0, WIDTH)
     # One loop runs over all examples' rows, so that its loads keep ahead from one to the next.
     split, steps = tl.program_id(1), tl.cdiv(rows, DEPTH)
     share = tl.cdiv(examples * steps, tl.num_programs(1))

@@ -151,16 +151,16 @@ class ExampleNorms:
         piece.add_weighted(self._factors[group], slot, start)
         for example, factors in self._alone.items():
             if factors[group]:
-                for offset, band, _ in piece.in_float64(example):
-                    slot.add(start + offset, band.mul_(factors[group]))
+                for offset, strip, _ in piece.in_float64(example):
+                    slot.add(start + offset, strip.mul_(factors[group]))
 
 
 def _norm_alone(pieces: list[ExampleGradients], example: int) -> float:
     norm = terms = 0.0
     for piece in reversed(pieces):  # an overflow reaches the end of the backward
         sizes = []
-        for _, band, size_of_terms in piece.in_float64(example):
-            norm = math.hypot(norm, float(band.norm()))
+        for _, strip, size_of_terms in piece.in_float64(example):
+            norm = math.hypot(norm, float(strip.norm()))
             sizes.append(size_of_terms)
             if not math.isfinite(norm):
                 return math.inf

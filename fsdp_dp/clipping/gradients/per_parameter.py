@@ -10,8 +10,8 @@ from torch import Tensor
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.gradients import rounding
 from fsdp_dp.clipping.gradients.forms import (
-    Banded,
     Factors,
+    InStrips,
     Lookups,
     Materialized,
     PerExampleGrad,
@@ -26,7 +26,7 @@ from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.parallel.grad_slot import GradSlot
 from fsdp_dp.precision.dtypes import wide
 
-_BAND = 2**20  # the elements of one example's gradient that exist in float64 at once
+_STRIP = 2**20  # the elements of one example's gradient that exist in float64 at once
 _SUMMED_AT_ONCE = 2**22  # the elements of a weighted sum that exist outside its slot
 
 
@@ -99,9 +99,9 @@ class ExampleGradients:
         return sum(others, first)
 
     def measure(self, squares: Squares, grams: Grams) -> None:
-        if self._is_banded():
-            for _, band in self._bands(slice(None)):
-                band.measure(squares, grams)
+        if self._is_in_strips():
+            for _, strip in self._strips(slice(None)):
+                strip.measure(squares, grams)
             return
         if self._materialized is not None:
             squares.add_values(self._materialized)
@@ -116,34 +116,34 @@ class ExampleGradients:
                 squares.add_terms(lookups.cross_terms(product.whole()))
 
     def in_float64(self, example: int) -> Iterator[tuple[int, Tensor, float]]:
-        """Yield one example's gradient as new bands of rows, each after the index of its start.
+        """Yield one example's gradient as new strips of rows, each after the index of its start.
 
-        Last comes a bound on the terms that the band sums, to which its rounding error is due.
+        Last comes a bound on the terms that the strip sums, to which its rounding error is due.
         """
-        if self._is_banded():
-            for start, own in self._bands(slice(example, example + 1)):
+        if self._is_in_strips():
+            for start, own in self._strips(slice(example, example + 1)):
                 yield from ((start + offset, b, size) for offset, b, size in own.in_float64(0))
             return
         p, d = self._shape
         each = [product.pick(slice(example, example + 1)) for product in self._factors]
         rights = [factors.right[0].double() for factors in each]
-        height = max(_BAND // max(d, *(len(right) for right in rights), 1), 1)
+        height = max(_STRIP // max(d, *(len(right) for right in rights), 1), 1)
         for top in range(0, p, height):
             rows, size_of_terms = slice(top, min(top + height, p)), 0.0
             if self._materialized is not None:
                 yield top * d, self._materialized[example, rows].to(torch.float64, copy=True), 0.0
                 continue
             like = rights[0] if rights else self._lookups[0].rows
-            band = like.new_zeros(rows.stop - top, d, dtype=torch.float64)
+            strip = like.new_zeros(rows.stop - top, d, dtype=torch.float64)
             for factors, right in zip(each, rights, strict=True):
                 left = factors.left[0, :, rows].double()
-                band.addmm_(left.T, right)
+                strip.addmm_(left.T, right)
                 size_of_terms += float(left.norm() * right.norm())
             for lookups in self._lookups:
                 ids = lookups.ids[example]
                 inside = (ids >= top) & (ids < rows.stop)
-                band.index_add_(0, ids[inside] - top, lookups.rows[example, inside].double())
-            yield top * d, band, size_of_terms
+                strip.index_add_(0, ids[inside] - top, lookups.rows[example, inside].double())
+            yield top * d, strip, size_of_terms
 
     def add_weighted(self, weights: Tensor, slot: GradSlot, start: int) -> None:
         """Add Σ weights[b] · gradient[b] to `slot` from `start` on, in place where it can be.
@@ -157,9 +157,9 @@ class ExampleGradients:
             for first in range(0, flat.shape[1], _SUMMED_AT_ONCE):
                 slot.add(start + first, weights @ flat[:, first : first + _SUMMED_AT_ONCE])
             return
-        if self._is_banded():
-            for offset, band in self._bands(slice(None)):
-                band.add_weighted(weights, slot, start + offset)
+        if self._is_in_strips():
+            for offset, strip in self._strips(slice(None)):
+                strip.add_weighted(weights, slot, start + offset)
             return
         view = out = slot.matrices(start, self._shape)
         if view is not None and self._lookups and len(view) > 1:
@@ -181,18 +181,18 @@ class ExampleGradients:
         if out is not view and out is not None:
             slot.add(start, out)
 
-    def _is_banded(self) -> bool:
-        return bool(self._factors) and isinstance(self._factors[0], Banded)
+    def _is_in_strips(self) -> bool:
+        return bool(self._factors) and isinstance(self._factors[0], InStrips)
 
-    def _bands(self, examples: slice) -> Iterator[tuple[int, "ExampleGradients"]]:
-        """Yield each band of rows as a matrix of its own, after the index of its start."""
+    def _strips(self, examples: slice) -> Iterator[tuple[int, "ExampleGradients"]]:
+        """Yield each strip of rows as a matrix of its own, after the index of its start."""
         (product,), d = self._factors, self._shape[1]
-        assert isinstance(product, Banded)
-        for rows, factors in product.bands(examples):
-            band = ExampleGradients((rows.stop - rows.start, d))
-            band._factors = [factors]
-            band._lookups = [lookups.within(rows, examples) for lookups in self._lookups]
-            yield rows.start * d, band
+        assert isinstance(product, InStrips)
+        for rows, factors in product.strips(examples):
+            strip = ExampleGradients((rows.stop - rows.start, d))
+            strip._factors = [factors]
+            strip._lookups = [lookups.within(rows, examples) for lookups in self._lookups]
+            yield rows.start * d, strip
 
     def _add_materialized(self, values: Tensor) -> None:
         values = values.reshape(len(values), *self._shape)

@@ -10,7 +10,7 @@ gets the real logits.
 A token's loss has the gradient g · (softmax - target) by its logits, and only the number g comes
 from the backward. So `chunks` multiplies the rest by the weight in the forward, and a sweep passes
 the head at no cost. The weight's gradient needs the logits again. Given each token's normaliser, a
-band of the vocabulary can be made alone, and gives the same rows of that gradient (`Banded`).
+strip of the vocabulary can be made alone, and gives the same rows of that gradient (`InStrips`).
 
 Counted in products of the logits' size, of which a plain step has three, or two if the head is
 frozen:

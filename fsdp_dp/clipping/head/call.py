@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from fsdp_dp import dynamo_compat, torch_compat
-from fsdp_dp.clipping.head.chunks import Settings, token_losses
+from fsdp_dp.clipping.head.chunks import Settings, head_losses
 from fsdp_dp.clipping.head.deferred import DeferredLogits
 from fsdp_dp.clipping.hooks import _Hook
 from fsdp_dp.closing_hooks import register_closing_hook
@@ -163,7 +163,7 @@ class _Call:
         targets = self._targets.to(own.hidden.device)
         ignored = targets == request.ignore_index
         words = targets.masked_fill(ignored, 0)
-        losses, predictions = token_losses(own.hidden, own.weight, own.bias, words, settings)
+        losses, predictions = head_losses(own.hidden, own.weight, own.bias, words, settings)
         # The checks see only outputs that the loss uses. With the head's input in the same tensor,
         # they see every token, and as sharply as in the logits.
         parts = losses.masked_fill(ignored, 0)[..., None], own.hidden.to(losses.dtype)

@@ -16,8 +16,8 @@ from fsdp_dp.precision.dtypes import wide, widen
 
 # Logits in a chunk of tokens. A CPU's products are fast from a few hundred rows on.
 _CHUNK_ON_CPU, _CHUNK_ON_DEVICE = 2**25, 2**27
-# A band takes this share of a chunk: on a CPU what its cache holds, else what spares launches.
-_BAND_ON_CPU, _BAND_ON_DEVICE = 1 / 8, 1 / 2
+# A strip takes this share of a chunk: on a CPU what its cache holds, else what spares launches.
+_STRIP_ON_CPU, _STRIP_ON_DEVICE = 1 / 8, 1 / 2
 _ALIGNED = 64
 # Most probabilities of a large vocabulary would be subnormal in fp16.
 _FP16_SCALE = 256.0
@@ -53,9 +53,9 @@ class Head:
         self.bias = None if bias is None else bias.detach().to(settings.dtype)
         self._chunk = settings.chunk_size or default_chunk(weight.device)
 
-    def band_height(self, tokens: int) -> int:
-        """Return how many words of the vocabulary make a band."""
-        share = _BAND_ON_CPU if self.weight.is_cpu else _BAND_ON_DEVICE
+    def strip_height(self, tokens: int) -> int:
+        """Return how many words of the vocabulary make a strip."""
+        share = _STRIP_ON_CPU if self.weight.is_cpu else _STRIP_ON_DEVICE
         height = max(int(self._chunk * share) // max(tokens, 1), 1)
         return height - height % _ALIGNED if height > _ALIGNED else height
 
@@ -72,7 +72,7 @@ class Head:
         joined: list[Any] = [_joined(own, targets.shape) for own in zip(*chunks, strict=True)]
         return Tokens(*joined)
 
-    def band(
+    def strip(
         self, words: slice, gradient: Tensor, hidden: Tensor, targets: Tensor, softmax: Tensor
     ) -> Tensor:
         """Return the gradient by the logits of these `words`, given that by each token's loss."""
@@ -138,7 +138,7 @@ def default_chunk(device: torch.device) -> int:
     return _CHUNK_ON_CPU if device.type == "cpu" else _CHUNK_ON_DEVICE
 
 
-def token_losses(
+def head_losses(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor | None]:
     """Return each token's loss, and its likeliest word if the `settings` ask for that.
@@ -146,7 +146,7 @@ def token_losses(
     A mode sees this as one operation. Every target is a word of the vocabulary.
     """
     if has_torch_function(tensors := (hidden, weight, targets)):
-        return handle_torch_function(token_losses, tensors, hidden, weight, bias, targets, settings)
+        return handle_torch_function(head_losses, tensors, hidden, weight, bias, targets, settings)
     head, hidden = Head(weight, bias, settings), hidden.to(settings.dtype)
     found = head.forward(hidden, targets, trained=False)
     losses = attached(found, hidden)
@@ -176,17 +176,17 @@ class _PlainGradients(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
         weight, hidden, *others = ctx.saved_tensors
-        height = ctx.head.band_height(gradient.numel())
+        height = ctx.head.strip_height(gradient.numel())
         _, of_weight, of_bias, _ = ctx.needs_input_grad
         by_weight = torch.empty_like(weight) if of_weight else None
         by_bias = weight.new_empty(len(weight), dtype=wide(weight.dtype)) if of_bias else None
         for top in range(0, len(weight), height):
             words = slice(top, top + height)
-            band = ctx.head.band(words, gradient, hidden, *others).flatten(0, -2)
+            strip = ctx.head.strip(words, gradient, hidden, *others).flatten(0, -2)
             if by_weight is not None:
-                by_weight[words] = band.T @ hidden.flatten(0, -2)
+                by_weight[words] = strip.T @ hidden.flatten(0, -2)
             if by_bias is not None:
-                by_bias[words] = band.sum(0, dtype=by_bias.dtype)
+                by_bias[words] = strip.sum(0, dtype=by_bias.dtype)
         return gradient, by_weight, by_bias, None
 
 

@@ -37,7 +37,7 @@ _IN_PLACE = {
 
 
 @dataclasses.dataclass
-class Deferred:
+class PendingLogits:
     """Logits that are not computed yet: `steps`, applied to a linear layer's output."""
 
     stand_in: Tensor  # has their shape, no memory, and NaN as its value
@@ -79,7 +79,7 @@ class DeferredLogits(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._deferred: dict[int, Deferred] = {}
+        self._deferred: dict[int, PendingLogits] = {}
         self.needed_by: str | None = None  # the first operation that got real logits
 
     def defer(self, head: nn.Linear, hidden: Tensor) -> Tensor:
@@ -89,9 +89,9 @@ class DeferredLogits(TorchFunctionMode):
         dtype = weight.dtype if weight.dtype == torch.float64 else dtype
         stand_in = _stand_in((*hidden.shape[:-1], weight.shape[0]), dtype, hidden.device)
         state = torch.is_grad_enabled(), torch_compat.version(hidden)
-        return self._add(Deferred(stand_in, hidden, weight, bias, dtype, *state))
+        return self._add(PendingLogits(stand_in, hidden, weight, bias, dtype, *state))
 
-    def behind(self, tensor: Any) -> Deferred | None:
+    def behind(self, tensor: Any) -> PendingLogits | None:
         return self._deferred.get(id(tensor))
 
     def computed(self, tree: Any) -> Any:
@@ -113,7 +113,7 @@ class DeferredLogits(TorchFunctionMode):
         args, kwargs = self.computed((args, kwargs))
         return func(*args, **kwargs)
 
-    def _note(self, own: Deferred, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    def _note(self, own: PendingLogits, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """Return a stand-in for the operation's result, if it can be applied to each chunk."""
         if func not in _POINTWISE and func not in _IN_PLACE:
             return None
@@ -130,7 +130,7 @@ class DeferredLogits(TorchFunctionMode):
         stand_in = _stand_in(own.stand_in.shape, result.dtype, result.device)
         return self._add(dataclasses.replace(own, stand_in=stand_in, steps=(*own.steps, step)))
 
-    def _add(self, deferred: Deferred) -> Tensor:
+    def _add(self, deferred: PendingLogits) -> Tensor:
         self._deferred[id(deferred.stand_in)] = deferred
         return deferred.stand_in
 

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
-from fsdp_dp.clipping.loop import divisors, faults, lengths, loss, packing, widths
-from fsdp_dp.clipping.loop.coverage import Coverage
+from fsdp_dp.clipping.loop import divisors, document_lengths, faults, loss, packing, padding
 from fsdp_dp.clipping.loop.loss import Loss
 from fsdp_dp.clipping.loop.owners import OwnerFinder, Owners
+from fsdp_dp.clipping.loop.padding_coverage import PaddingCoverage
+from fsdp_dp.clipping.loop.recheck import RecheckTrigger
 from fsdp_dp.clipping.loop.reduction import ReductionCheck, Sizes
-from fsdp_dp.clipping.loop.variety import Variety
 from fsdp_dp.following import tensor as following
-from fsdp_dp.following.batches import as_source
-from fsdp_dp.following.collate import Findings
+from fsdp_dp.following.collate.findings import Findings
 from fsdp_dp.following.lines import quoted
+from fsdp_dp.following.sources import as_source
 from fsdp_dp.following.trace import TRACE, Node, Origin, upstream
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.sampling.passes import Pass
@@ -42,11 +42,11 @@ class Examination(NamedTuple):
 
     record: Pass
     owners: Owners
-    width_check: widths.WidthCheck | None = None
+    padding_check: padding.PaddingCheck | None = None
 
 
 class LoopChecker:
-    """For each call: `strip`, then `mark`. For each backward: `examine`, then `check_widths`.
+    """For each call: `strip`, then `mark`. For each backward: `examine`, then `check_padding`.
 
     No check changes a weight, a buffer or a generator. One can only refuse the step, or find rows
     that belong together.
@@ -55,12 +55,12 @@ class LoopChecker:
     def __init__(self, recorder: ForwardRecorder, ledger: Ledger, mean: bool) -> None:
         self._recorder, self._ledger, self._schedule = recorder, ledger, recorder.schedule
         self._finder = OwnerFinder(recorder.schedule, recorder.axes)
-        self._reduction, self._variety = ReductionCheck("mean" if mean else "sum"), Variety()
+        self._reduction, self._recheck = ReductionCheck("mean" if mean else "sum"), RecheckTrigger()
         self._generation = 0  # of the checks, which all start over when the batches show more
         self._arguments: Any = None  # of the call that is running
         self._calls: weakref.WeakKeyDictionary[Call, _Marked] = weakref.WeakKeyDictionary()
         self._adopted: list[weakref.ref[Tensor]] = []
-        self._coverage = Coverage(recorder.axes.batch_first)
+        self._coverage = PaddingCoverage(recorder.axes.batch_first)
         self.checks = 0  # how many losses were checked
 
     def strip(self, arguments: Any) -> Any:
@@ -129,27 +129,31 @@ class LoopChecker:
             each.node: [each.slots[index] for index in call.used if index in each.slots]
             for call, each in zip(calls, marked, strict=True)
         }
-        found, width_check = Loss(backward.loss, slots, rows, owners, calls[0].documents), None
+        found, padding_check = Loss(backward.loss, slots, rows, owners, calls[0].documents), None
         key, sizes = self._key(found), _sizes(found)
         if rows and not record.fault:
             due = self._schedule.wanted(key) or self._reduction.awaits(key, sizes)
             due = due or (owners.examples is None and divisors.look_unequal(found))
             if due and rows > 1 and (owners.layout is None or rows > owners.layout.rows):
                 attempt = self._coverage.idle_records[found.value.node.signature]
-                width_check = widths.WidthCheck.prepare(found, attempt)
-                check = functools.partial(self._check_loss, record, found, key, sizes, width_check)
+                padding_check = padding.PaddingCheck.prepare(found, attempt)
+                check = functools.partial(
+                    self._check_loss, record, found, key, sizes, padding_check
+                )
                 backward.afterwards.append(check)
         record.has_gaps |= not _is_padded(owners) and any(each.resized for each in marked)
         if record.training and not record.serves_inputs:  # so it is for nothing but the step
             backward.afterwards.append(lambda: refuse(record.fault) if record.fault else None)
-        return Examination(record, owners, width_check)
+        return Examination(record, owners, padding_check)
 
-    def check_widths(self, calls: Sequence[Call], found: Examination) -> None:
+    def check_padding(self, calls: Sequence[Call], found: Examination) -> None:
         """Run the model on a record with and without padding. All shards call this together."""
         for call in calls:
-            if found.width_check is None:
-                widths.idle(self._recorder, call)
-            elif fault := found.width_check.run_model(self._recorder, call, self._calls[call].node):
+            if found.padding_check is None:
+                padding.run_in_lockstep(self._recorder, call)
+            elif fault := found.padding_check.run_model(
+                self._recorder, call, self._calls[call].node
+            ):
                 found.record.fault = fault
 
     def release_arguments(self) -> None:
@@ -169,7 +173,7 @@ class LoopChecker:
         if (latest := self._ledger.matcher.latest) is not None:
             fresh = [origin for origin in node.origins if not origin.over]
             origin = max(fresh, key=lambda origin: origin.number, default=latest)
-            self._generation += self._variety.grows_with(origin)
+            self._generation += self._recheck.is_set_off_by(origin)
             key, step = ("collate", self._generation), self._schedule.step
             if self._schedule.wanted(key) or origin.collation.is_stale(origin, step):
                 origin.collation.study(origin, step)
@@ -216,34 +220,34 @@ class LoopChecker:
         found: Loss,
         key: Hashable,
         sizes: Sizes,
-        width_check: widths.WidthCheck | None,
+        padding_check: padding.PaddingCheck | None,
     ) -> None:
         self.checks += 1
         fault, replay = loss.check(found)
-        if fault:  # once more, lest another thread has drawn random numbers meanwhile
+        if fault:  # once more, in case another thread has drawn random numbers meanwhile
             fault, replay = loss.check(found)
         ledger = self._ledger
         drawn = ledger.epochs.sample_rate is not None and bool(ledger.matcher.waiting)
         complete = False
         if found.documents and not fault:
-            fault, complete = lengths.check(found)
+            fault, complete = document_lengths.check(found)
         record.fault = (
             fault
             or divisors.check(found)
             or self._reduction.run(key, sizes, found, replay, drawn)
             or record.fault
-            or (width_check.run_loss() if width_check else None)
+            or (padding_check.run_loss() if padding_check else None)
         )
         again = False
         if _is_padded(found.owners) or found.documents:
-            complete |= width_check is not None and width_check.complete
+            complete |= padding_check is not None and padding_check.complete
             signature = found.value.node.signature
-            self._coverage.idle_records[signature] += bool(width_check and width_check.is_idle)
+            self._coverage.idle_records[signature] += bool(padding_check and padding_check.is_idle)
             again, gave_up = self._coverage.note(signature, complete)
             record.has_gaps |= gave_up
         if not replay.gradients.all_reached or loss.has_unfollowed_terms(replay):
             record.unchecked = faults.NOT_FOLLOWED + quoted([found.value.node.line])
-        self._variety.watch(upstream([found.value.node]), found.owners.origins)
+        self._recheck.watch(upstream([found.value.node]), found.owners.origins)
         if record.fault or again:
             self._schedule.start_over(key)
         else:

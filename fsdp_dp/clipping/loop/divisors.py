@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.loss import Loss
-from fsdp_dp.clipping.loop.replacing import Replacing
+from fsdp_dp.clipping.loop.replacing import ReplacingReplay
 from fsdp_dp.following import operations as ops
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.replay import Values
@@ -66,7 +66,7 @@ def _owners(loss: Loss, scores: Ref, labels: int) -> Tensor:
     def look(values: Values) -> list[Tensor]:
         return [values[scores.node][scores.slot][:, :_CLASSES].movedim(1, -1).flatten(0, -2)]
 
-    replay = Replacing(
+    replay = ReplacingReplay(
         [scores], (), (), list(loss.calls), range(loss.rows), documents=loss.documents
     )
     (codes,) = replay.find_codes(look, labels, differentiable=False)

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from fsdp_dp.clipping.forward.call import trace_to_model
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.owners import Owners, sorts_before
-from fsdp_dp.clipping.loop.replacing import Replacing
+from fsdp_dp.clipping.loop.replacing import ReplacingReplay
 from fsdp_dp.documents import Documents
 from fsdp_dp.following.replay import Values
 from fsdp_dp.following.trace import MANY, Node, Origin, Ref
@@ -29,6 +29,12 @@ class Loss(NamedTuple):
     rows: int
     owners: Owners
     documents: Documents | None  # which count as the rows, if the calls are on a packed one
+
+    @property
+    def may_hold_sizes(self) -> bool:
+        """Whether a number among its operands may have been computed from a batch's shape."""
+        origins = self.value.node.origins
+        return not origins or any(origin.size_was_read for origin in origins)
 
 
 class OutputGradients:
@@ -69,7 +75,7 @@ class OutputGradients:
         return list(map(_sketch, self.take(values)))
 
 
-class LossReplay(Replacing):
+class LossReplay(ReplacingReplay):
     """Replaces the examples of `origins`, and with `owners` the outputs' rows."""
 
     def __init__(self, loss: Loss, origins: Sequence[Origin], owners: Sequence[int] | None) -> None:
@@ -128,8 +134,7 @@ def check(loss: Loss) -> tuple[str | None, LossReplay]:
 
 def has_unfollowed_terms(replay: LossReplay) -> bool:
     """Tell whether a constant of the loss is in truth made of the model's outputs."""
-    inner = [node.arguments for node in replay.nodes if node not in replay.stops]
-    return any(trace_to_model(t) for t in tensors_in(inner) if t.requires_grad)
+    return any(trace_to_model(t) for t in tensors_in(replay.arguments) if t.requires_grad)
 
 
 def sketch_of_row(gradient: Tensor, documents: Documents) -> Tensor:

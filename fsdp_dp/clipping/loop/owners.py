@@ -11,10 +11,10 @@ from torch import Tensor
 from fsdp_dp.clipping.checks.schedule import CheckSchedule
 from fsdp_dp.clipping.forward.axes import Axes
 from fsdp_dp.clipping.loop import faults
-from fsdp_dp.clipping.loop.replacing import Replacing
+from fsdp_dp.clipping.loop.replacing import ReplacingReplay
 from fsdp_dp.documents import Documents
 from fsdp_dp.following import operations as ops
-from fsdp_dp.following.collate import Layout
+from fsdp_dp.following.collate.findings import RecordLayout
 from fsdp_dp.following.replay import Replay, Values, refs_in, resolved
 from fsdp_dp.following.trace import MANY, TRACE, Kind, Node, Origin, Ref, upstream
 from fsdp_dp.privacy.sampling.passes import NOBODY
@@ -30,14 +30,14 @@ class Owners(NamedTuple):
 
     origins: tuple[Origin, ...] = ()
     examples: Sequence[int] | None = None  # None if the rows could not be followed
-    layout: Layout | None = None  # if they hold all examples, equally often and in order
+    layout: RecordLayout | None = None  # if they hold all examples, equally often and in order
     fault: str | None = None
     guessed: frozenset[int] = frozenset()  # the rows that are too alike to be told apart
 
 
 @dataclass
 class _Known:
-    layout: Layout | None  # None where the rows cannot be followed
+    layout: RecordLayout | None  # None where the rows cannot be followed
     evidence: int = 0
     regular: bool = True  # whether every check has found that
 
@@ -57,18 +57,16 @@ class OwnerFinder:
         if not origins or MANY in origins:
             return Owners(origins)
         if not rows or not examples:
-            return Owners(origins, None if rows else (), Layout())
+            return Owners(origins, None if rows else (), RecordLayout())
         if examples == 1 == len(call.origins):
-            return Owners(origins, [0] * rows, Layout(rows=rows))
-        each = rows // examples, documents is None
-        key = "rows", generation, call.inputs, len(origins), len(call.origins), each
+            return Owners(origins, [0] * rows, RecordLayout(rows=rows))
+        each, packed = rows // examples, documents is not None
+        key = "rows", generation, call.inputs, len(origins), len(call.origins), each, packed
         known = self._known.get(key)
         trusted = known and known.regular and known.evidence >= _EVIDENCE and rows % examples == 0
         if known and trusted and not self._schedule.wanted(key):
             return _laid_out(origins, known.layout)
         owners = self._replay(call, origins, rows, documents)
-        if owners.fault:  # once more, lest another thread has drawn random numbers meanwhile
-            owners = self._replay(call, origins, rows, documents)
         known = self._known.setdefault(key, _Known(owners.layout))
         alike = owners.examples is None and not owners.fault  # too much so to be told apart
         if alike and known.layout and known.regular and rows % examples == 0:
@@ -91,12 +89,20 @@ class OwnerFinder:
             if tensor.shape[:1] == (rows,) and (ref := _original_of(tensor, recent)):
                 twin = Node(Kind.ROW_WISE, None, ((((ref,), {}),), {}), [ref.node], 1)
                 twin.line = call.line
-                if all(found := [self._replay(twin, (origin,), rows).fault for _ in range(2)]):
-                    return found[0]
+                if fault := self._replay(twin, (origin,), rows).fault:
+                    return fault
         return None
 
     def _replay(
         self, call: Node, origins: tuple[Origin, ...], rows: int, documents: Documents | None = None
+    ) -> Owners:
+        owners = self._replay_once(call, origins, rows, documents)
+        if owners.fault:  # once more, in case another thread has drawn random numbers meanwhile
+            owners = self._replay_once(call, origins, rows, documents)
+        return owners
+
+    def _replay_once(
+        self, call: Node, origins: tuple[Origin, ...], rows: int, documents: Documents | None
     ) -> Owners:
         def look(values: Values) -> list[Tensor]:
             arguments = resolved(call.arguments, values)[0][0]
@@ -106,7 +112,7 @@ class OwnerFinder:
             return [t for t in found if t.shape[:1] == (rows,) or _is_shared_measurement(t, rows)]
 
         refs = refs_in(call.arguments)
-        replay = Replacing(
+        replay = ReplacingReplay(
             refs, call.operands, origins, sorts=sorts_before([call]), tolerance=_TOLERANCE
         )
         codes, owners = torch.zeros(rows, dtype=torch.long, device="cpu"), Owners(origins)
@@ -125,7 +131,9 @@ class OwnerFinder:
         return owners
 
 
-def _conclude(replay: Replacing, call: Node, codes: Tensor, origins: tuple[Origin, ...]) -> Owners:
+def _conclude(
+    replay: ReplacingReplay, call: Node, codes: Tensor, origins: tuple[Origin, ...]
+) -> Owners:
     """Return the owners of rows that moved in these rounds of the `replay`."""
     if not replay.fit_one_example(codes).all():
         return Owners(origins, fault=faults.INPUT_MIXES + replay.lines(replay.merges(), call))
@@ -139,7 +147,9 @@ def _conclude(replay: Replacing, call: Node, codes: Tensor, origins: tuple[Origi
 
 def _original_of(tensor: Tensor, nodes: Sequence[Node]) -> Ref | None:
     """Return the latest of the nodes' results that equals `tensor`, unless all its rows agree."""
-    for node in reversed(nodes if (tensor != tensor[:1]).any() else ()):
+    if not (tensor != tensor[:1]).any():
+        return None
+    for node in reversed(nodes):
         for slot, result in enumerate(node.results):
             if result.shape == tensor.shape:
                 ref = Ref(node, slot)
@@ -159,10 +169,11 @@ def _owners(rows: Tensor, examples: Tensor, origins: tuple[Origin, ...], foreign
     # Rows that never moved are generated ones, or copies. Those that left torch may be anyone's.
     unclear = each > 2 and not rows.all() and any(origin.left_torch for origin in origins)
     regular = not (rest or unclear or foreign)
-    for layout in (Layout(0, each), Layout(0, each, each > 1)) if regular else ():
-        owners = _in(layout, len(examples))
-        if not (rows & ~examples[list(owners)]).any():
-            return Owners(origins, owners, layout)
+    if regular:
+        for layout in (RecordLayout(0, each), RecordLayout(0, each, each > 1)):
+            owners = _examples_of_rows(layout, len(examples))
+            if not (rows & ~examples[list(owners)]).any():
+                return Owners(origins, owners, layout)
     numbers = {code: number for number, code in enumerate(examples.tolist())}
     found = [numbers.get(code, NOBODY) for code in rows.tolist()]
     missing = sorted(set(numbers.values()).difference(found))
@@ -173,11 +184,15 @@ def _owners(rows: Tensor, examples: Tensor, origins: tuple[Origin, ...], foreign
     return Owners(origins, found)
 
 
-def _laid_out(origins: tuple[Origin, ...], layout: Layout | None) -> Owners:
-    return Owners(origins, layout and _in(layout, sum(origin.size for origin in origins)), layout)
+def _laid_out(origins: tuple[Origin, ...], layout: RecordLayout | None) -> Owners:
+    return Owners(
+        origins,
+        layout and _examples_of_rows(layout, sum(origin.size for origin in origins)),
+        layout,
+    )
 
 
-def _in(layout: Layout, examples: int) -> Sequence[int]:
+def _examples_of_rows(layout: RecordLayout, examples: int) -> Sequence[int]:
     if layout.rows == 1:
         return range(examples)
     rows = range(layout.rows * examples)

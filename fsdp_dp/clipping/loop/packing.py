@@ -15,7 +15,7 @@ from fsdp_dp.clipping.loop.owners import Owners
 from fsdp_dp.documents import Documents, find_documents
 from fsdp_dp.following.tensor import Followed, plain
 from fsdp_dp.following.trace import Kind, upstream
-from fsdp_dp.privacy.sampling.matching import MicroBatch
+from fsdp_dp.privacy.sampling.batches import MicroBatch
 from fsdp_dp.trees import tensors_in
 
 

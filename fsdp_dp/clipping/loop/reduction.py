@@ -99,12 +99,11 @@ class ReductionCheck:
         self, key: Hashable, sizes: Sizes, loss: Loss, replay: LossReplay, drawn: bool
     ) -> str | None:
         """Return a fault, if there is one. The number of rows matters only if they are `drawn`."""
-        origins = loss.value.node.origins
-        size_was_read = not origins or any(origin.size_was_read for origin in origins)
-        terms = _Terms(loss, replay, size_was_read).find(self._reduction)
+        may_hold_sizes = loss.may_hold_sizes
+        terms = _Terms(loss, replay).find(self._reduction)
         for term in terms:
             counted = _counts_rows(term.factor, loss.rows) or (
-                size_was_read and _may_count(term, _examples_in(loss))
+                may_hold_sizes and _may_count(term, _examples_in(loss))
             )
             if drawn and term.power and (abs(term.factor) == 1 or not counted):
                 return self._wrong_reduction(term, loss)
@@ -124,7 +123,7 @@ class ReductionCheck:
             if sound or not fitting:
                 continue
             seen.suspect = True
-            plain = size_was_read and _are_sizes(term, first, sizes, seen.sizes)
+            plain = may_hold_sizes and _are_sizes(term, first, sizes, seen.sizes)
             if plain or seen.comparisons >= _COMPARISONS:
                 padding = faults.LOSS_SEES_PADDING + quoted([term.node.line])
                 return self._wrong_reduction(term, loss) if blind else padding
@@ -136,8 +135,8 @@ class ReductionCheck:
 
 
 class _Terms:
-    def __init__(self, loss: Loss, replay: LossReplay, size_was_read: bool) -> None:
-        self._replay, self._size_was_read = replay, size_was_read
+    def __init__(self, loss: Loss, replay: LossReplay) -> None:
+        self._replay, self._may_hold_sizes = replay, loss.may_hold_sizes
         self._live = set(loss.calls)  # the nodes that carry a gradient
         self._next: dict[Node, Node] = {}
         self._numbers: list[Any] = []  # of the term that is being read
@@ -194,7 +193,7 @@ class _Terms:
         self._numbers.append(operand)
         values = torch.as_tensor(operand).detach().flatten()
         if not len(values) or not _is_uniform(values):  # weights, which may hold a factor
-            return math.nan if self._size_was_read else 1.0
+            return math.nan if self._may_hold_sizes else 1.0
         return float(operand if isinstance(operand, float) else values[0]) or math.nan
 
 

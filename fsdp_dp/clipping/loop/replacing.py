@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.checks.mixing import rounding_allowed
-from fsdp_dp.clipping.checks.rounds import kept_examples, rounds_for
+from fsdp_dp.clipping.checks.rounds import codes_of, kept_examples, rounds_for
+from fsdp_dp.clipping.checks.tolerances import relative_change_by_row, rounding_allowed
 from fsdp_dp.documents import Documents
 from fsdp_dp.following import operations as ops
-from fsdp_dp.following.collate import Layout, may_index
+from fsdp_dp.following.collate.findings import RecordLayout, may_index
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.replay import Replay, Values
 from fsdp_dp.following.trace import Kind, Node, Origin, Ref
-from fsdp_dp.precision.dtypes import HALF, wide
 from fsdp_dp.trees import tensors_in
 
 Look = Callable[[Values], list[Tensor]]
@@ -26,7 +25,7 @@ Look = Callable[[Values], list[Tensor]]
 _PROBED_ROWS, _PROBED_OTHERS = 64, 4  # entries on each axis of a result that are compared
 
 
-class Replacing(Replay):
+class ReplacingReplay(Replay):
     """Replaces the examples of `origins`, which are numbered in a row.
 
     `owners` gives the example of each row of the `stops`, and of the sources with no origin. The
@@ -52,12 +51,10 @@ class Replacing(Replay):
         self._owners = None if owners is None else torch.tensor(list(owners), device="cpu")
         self.examples = max([self.examples, *(owner + 1 for owner in owners or ())])
         self._rounds = kept_examples(self.examples, rounds_for(self.examples))
-        bits = torch.arange(len(self._rounds), device="cpu")[:, None]
-        self.codes = (self._rounds.long() << bits).sum(0)
+        self.codes = codes_of(self._rounds)
         self.donors = 0  # seeds the choice of the example that replaces each
         self._orders: dict[Node, Tensor | None] = dict.fromkeys(sorts)
-        self._half = any(r.dtype in HALF for node in self.nodes for r in node.results)
-        self._tolerance = max(tolerance, rounding_allowed(True)[0] * self._half)
+        self._tolerance = rounding_allowed(True).same_kernels if self.half else tolerance
         # Of the run under way.
         self._replaced: Tensor | None = None
         self._disturbed = False
@@ -78,8 +75,11 @@ class Replacing(Replay):
         self._base = self._take()
         self.real_probes, self._base_lost, self._base_shapes = self.probes, self.lost, self._shapes
         self._rows = [rows if t.dim() and len(t) % rows == 0 else 1 for t in self._base]
-        self._noise = [0.0] * len(self._base)
-        self._noise = [10 * float(change.max()) for change in self._changes() or ()] or self._noise
+        # What moves with nothing replaced is the kernels' own noise.
+        if (changes := self._changes()) is None:
+            self._noise = [0.0] * len(self._base)
+        else:
+            self._noise = [10 * float(change.max()) for change in changes]
         codes = [torch.zeros(count, dtype=torch.long, device="cpu") for count in self._rows]
         for number, replaced in enumerate(self._rounds):
             self._replaced = replaced
@@ -116,9 +116,7 @@ class Replacing(Replay):
         """Return the first operations whose results depend on several examples."""
         merged: set[Node] = set()
         first = []
-        for node in self.nodes:
-            if node in self.stops:
-                continue
+        for node in self.inner:
             if not merged.isdisjoint(node.operands):
                 merged.add(node)
             elif node in self._moves and not self.fit_one_example(self._moves[node]).all():
@@ -148,7 +146,7 @@ class Replacing(Replay):
             return _refilled(tensor, origin.documents, replaced, self.donors)
         findings = origin.collation.findings
         found = findings.locate(node.leaf, origin.size, len(origin.sources))
-        if isinstance(found, Layout) and found.fits(tensor, origin.size):
+        if isinstance(found, RecordLayout) and found.fits(tensor, origin.size):
             _replace_(found.by_record(tensor), replaced, self.donors)
         elif isinstance(found, list) and not (findings.ragged and may_index(tensor)):
             leaves = torch.tensor(found, device="cpu")
@@ -173,7 +171,7 @@ class Replacing(Replay):
             if result is None or not result.dim() or not result.numel():
                 continue
             like = [(a, b) for a, b in pairs if a.shape == b.shape and len(a) == len(result)]
-            if moved := [_change(a, b, len(a)) > self._tolerance for a, b in like]:
+            if moved := [relative_change_by_row(a, b, len(a)) > self._tolerance for a, b in like]:
                 _replace_(result, torch.stack(moved).any(0), self.donors)
         return results
 
@@ -184,7 +182,7 @@ class Replacing(Replay):
         own = [documents.by_document(t) for t in operands if documents.axes_of(t.shape)]
         moved = torch.zeros(documents.count, dtype=torch.bool, device="cpu")
         for real, now in zip(self._real.setdefault(node, own), own, strict=True):
-            moved |= _change(real, now, documents.count) > self._tolerance
+            moved |= relative_change_by_row(real, now, documents.count) > self._tolerance
         return [t if t is None else _refilled(t, documents, moved, self.donors) for t in results]
 
     def operation(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -192,8 +190,8 @@ class Replacing(Replay):
             args = [*args[:2], args[2][:1]]
         result = super().operation(node, args, kwargs)
         if node in self._orders and args[0].dim() == 1:
-            found = result if isinstance(result, Tensor) else result[1]
-            order = self._orders[node] = found if (o := self._orders[node]) is None else o
+            if (order := self._orders[node]) is None:
+                order = self._orders[node] = result if isinstance(result, Tensor) else result[1]
             return order.clone() if isinstance(result, Tensor) else (args[0][order], order.clone())
         if node.func in ops.PRODUCTS:
             self._shapes.append(result.shape)
@@ -213,18 +211,17 @@ class Replacing(Replay):
     def _changes(self) -> list[Tensor] | None:
         """Run again, and return each row's relative change, if the results can be compared."""
         found = self._take()
-        if self.lost != self._base_lost or [t.shape for t in found] != [
-            t.shape for t in self._base
-        ]:
+        same_shapes = [t.shape for t in found] == [t.shape for t in self._base]
+        if self.lost != self._base_lost or not same_shapes:
             return None
-        return list(map(_change, self._base, found, self._rows))
+        return list(map(relative_change_by_row, self._base, found, self._rows))
 
     def _moved(self) -> list[Tensor] | None:
         if (changes := self._changes()) is None:
             return None
         allowed = self._tolerance
         if self._shapes != self._base_shapes:  # as where a teacher routes its rows
-            allowed = rounding_allowed(self._half)[1]
+            allowed = rounding_allowed(self.half).other_kernels
         return [c > max(allowed, noise) for c, noise in zip(changes, self._noise, strict=True)]
 
     def _note_moves(self, number: int) -> None:
@@ -289,17 +286,3 @@ def _disturbed(tensor: Tensor) -> Tensor:
     if tensor.is_floating_point():
         return 0.75 * tensor
     return (tensor == 0).to(tensor.dtype)
-
-
-def _change(before: Tensor, after: Tensor, rows: int) -> Tensor:
-    """Return how far each row has moved, over its size or else the usual size."""
-    if not before.numel():
-        return torch.zeros(rows, device="cpu")
-    before, after = before.reshape(rows, -1), after.reshape(rows, -1)
-    if not before.is_floating_point():
-        return (before != after).any(1).float().cpu()
-    before, after = before.to(wide(before.dtype)), after.to(wide(after.dtype))
-    sound = before.abs() < 1e15  # neither NaN nor a stand-in for minus infinity
-    moved = (after - before).where(sound, 0).norm(dim=1).nan_to_num(torch.inf)
-    size = before.where(sound, 0).norm(dim=1)
-    return (moved / size.maximum(size.median()).clamp(min=1e-30)).cpu()

@@ -6,6 +6,7 @@ numbers that equal the real width are taken for it in slices, and wherever an op
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,16 +14,16 @@ import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.loop.loss import Loss
-from fsdp_dp.following.collate import Findings, Layout
-from fsdp_dp.following.replay import Replay, Values, leaves_of, map_leaves, resolved
+from fsdp_dp.following.collate.findings import Findings, RecordLayout
+from fsdp_dp.following.replay import Replay, Values, resolved
 from fsdp_dp.following.trace import Kind, Node, Origin, Ref, upstream
-from fsdp_dp.trees import tensors_in
+from fsdp_dp.trees import leaves_of, map_leaves, tensors_in
 
 _RESHAPES = ("view", "reshape", "unflatten")  # whose -1 may hide a wrong size
 _ALIKE = 0.6  # of a record's values must be the same alone, where some are masked at random
 
 
-class Variants(NamedTuple):
+class PaddedAndBare(NamedTuple):
     """The sources of a batch of copies of one short record: padded, and bare."""
 
     sources: dict[Node, tuple[Tensor, Tensor]]
@@ -30,7 +31,7 @@ class Variants(NamedTuple):
     on_the_left: bool
 
     @classmethod
-    def of(cls, loss: Loss, attempt: int) -> "Variants | None":
+    def of(cls, loss: Loss, attempt: int) -> "PaddedAndBare | None":
         """Return them, of another record in each `attempt`, if the batch allows that."""
         if len(loss.owners.origins) != 1 or loss.owners.examples is None:
             return None
@@ -64,7 +65,9 @@ class Variants(NamedTuple):
                 padded, own = rows[leaf][0][short], rows[leaf][1]
                 both = (
                     _repeated(padded, layouts[leaf], origin.size),
-                    _repeated(padded[_cut(padded, own, left)], layouts[leaf], origin.size),
+                    _repeated(
+                        padded[_record_in(padded, own.shape, left)], layouts[leaf], origin.size
+                    ),
                 )
             device = node.values[0].device
             sources[node] = both[0].to(device), both[1].to(device)
@@ -73,7 +76,7 @@ class Variants(NamedTuple):
         return cls(sources, (loss.rows, origin.size, 1), left)
 
 
-class Resizing(Replay):
+class ResizingReplay(Replay):
     """Runs on the `bare` one of the `variants`, or else on the padded one."""
 
     def __init__(
@@ -81,22 +84,25 @@ class Resizing(Replay):
         refs: Sequence[Ref],
         also: Sequence[Node],
         stops: Sequence[Node],
-        variants: Variants,
+        variants: PaddedAndBare,
         bare: bool,
     ) -> None:
         super().__init__(refs, also, stops)
         self._variants, self.bare = variants, bare
         self._sizes: dict[int, int] = {}
         for node, both in variants.sources.items():
-            for real, padded, own in zip(
-                node.values[0].shape, *(t.shape for t in both), strict=False
-            ):
-                for shift in (1, -2, -1, 0) if padded != own else ():
-                    for times in variants.multiples if real + shift > 1 else ():
-                        self._sizes[times * (real + shift)] = times * (
-                            (own if bare else padded) + shift
-                        )
+            shapes = node.values[0].shape, both[0].shape, both[1].shape
+            for real, padded, own in zip(*shapes, strict=False):
+                if padded != own:
+                    self._note_width(real, own if bare else padded)
         self._rows = variants.multiples
+
+    def _note_width(self, real: int, new: int) -> None:
+        """Map the sizes that a loop computes from a width, by shifting labels or flattening."""
+        for shift in (1, -2, -1, 0):  # the last wins where two give the same size
+            if real + shift > 1:
+                for times in self._variants.multiples:
+                    self._sizes[times * (real + shift)] = times * (new + shift)
 
     def source(self, node: Node) -> Tensor:
         return self._variants.sources[node][self.bare].clone()
@@ -158,7 +164,9 @@ class Resizing(Replay):
             return torch.Size(map(self._resize, value))
         if type(value) is int:
             return value if value in self._rows else self._sizes.get(value, value)
-        for axis, size in enumerate(value.shape) if isinstance(value, Tensor) else ():
+        if not isinstance(value, Tensor):
+            return value
+        for axis, size in enumerate(value.shape):
             if value.shape == (size, size) and size in self._rows and size in self._sizes:
                 raise LookupError("the first axis may be the examples' or the width")
             wanted = size if axis == 0 and size in self._rows else self._sizes.get(size, size)
@@ -185,7 +193,9 @@ def _holds_lengths(node: Node, origin: Origin) -> bool:
     numbers = [x for x in leaves_of(node.arguments) if type(x) is int or hasattr(x, "__array__")]
     if outside and sum(not isinstance(x, Tensor) for x in numbers) >= max(origin.size, 5):
         return True
-    for tensor in tensors_in(node.arguments) if outside or indexes else ():
+    if not (outside or indexes):
+        return False
+    for tensor in tensors_in(node.arguments):
         if tensor.dim() and len(tensor) == origin.size and (outside or tensor.dtype == torch.long):
             counts = tensor.flatten().tolist() == list(range(origin.size))
             if not counts and not (tensor == tensor[0]).all():
@@ -193,30 +203,41 @@ def _holds_lengths(node: Node, origin: Origin) -> bool:
     return False
 
 
-def _cut(padded: Tensor, alone: Tensor, left: bool) -> tuple[slice, ...]:
+def unpadded(padded: Tensor, shape: Sequence[int], left: bool) -> Tensor | None:
+    """Return a view of `padded` in that `shape`, without its padding, if it is large enough."""
+    return padded[_record_in(padded, shape, left)] if _can_hold(padded, shape) else None
+
+
+def _can_hold(padded: Tensor, shape: Sequence[int]) -> bool:
+    return padded.dim() == len(shape) and all(map(operator.ge, padded.shape, shape))
+
+
+def _record_in(padded: Tensor, shape: Sequence[int], left: bool) -> tuple[slice, ...]:
     """Return where a record lies if it is padded on the `left`, or else on the right."""
-    sizes = zip(padded.shape, alone.shape, strict=True)
+    sizes = zip(padded.shape, shape, strict=True)
     return tuple(slice(a - b, a) if left else slice(b) for a, b in sizes)
 
 
 def _alike(padded: Tensor, alone: Tensor, left: bool) -> float:
     """Return the share of a record's values that are the same with that padding."""
-    return float((padded[_cut(padded, alone, left)] == alone).float().mean().nan_to_num(0))
+    return float(
+        (padded[_record_in(padded, alone.shape, left)] == alone).float().mean().nan_to_num(0)
+    )
 
 
 def _is_padded(padded: Tensor, alone: Tensor, left: bool) -> bool:
     """Tell whether that side is padding. Labels that are drawn at random show it by its values."""
     if padded.shape == alone.shape:
         return True
-    if padded.dim() != alone.dim() or any(map(int.__lt__, padded.shape, alone.shape)):
+    if not _can_hold(padded, alone.shape):
         return False
     beyond = torch.ones_like(padded, dtype=torch.bool)
-    beyond[_cut(padded, alone, left)] = False
+    beyond[_record_in(padded, alone.shape, left)] = False
     rest = padded[beyond]
     return _alike(padded, alone, left) >= _ALIKE or (len(rest) > 1 and len(rest.unique()) == 1)
 
 
-def _repeated(record: Tensor, layout: Layout, times: int) -> Tensor:
+def _repeated(record: Tensor, layout: RecordLayout, times: int) -> Tensor:
     if layout.interleaved:
         return record.repeat_interleave(times, layout.axis)
     return torch.cat([record] * times, layout.axis)

@@ -7,43 +7,46 @@ import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.forward.param_use import Formula
+from fsdp_dp.clipping.forward.rule_context import RuleContext
 from fsdp_dp.clipping.gradients.forms import Materialized, PerExampleGrads
-from fsdp_dp.clipping.rules.registry import Context, as_autocast_would, rule_for
+from fsdp_dp.clipping.rules.registry import as_autocast_would, rule_for
 from fsdp_dp.precision.dtypes import widen
 
 
 @rule_for(torch.einsum)
-def einsum(interceptor: Context, op: Any, equation: Any, *operands: Any) -> Any:
+def einsum(context: RuleContext, op: Any, equation: Any, *operands: Any) -> Any:
     operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
         return NotImplemented
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    counts = [t.dim() - len(term) + 3 for t, term in zip(operands, terms, strict=False)]
-    counts = [count * ("..." in term) for count, term in zip(counts, terms, strict=False)]
+    counts = [  # of the axes for which each operand's ellipsis stands
+        tensor.dim() - len(term.replace("...", "")) if "..." in term else 0
+        for tensor, term in zip(operands, terms, strict=False)
+    ]
     most = max(counts)
     terms = [
         term.replace("...", spare[most - count : most])
         for term, count in zip(terms, [*counts, most], strict=True)
     ]
-    return _contract(interceptor, lambda *pair: op(equation, *pair), terms, operands)
+    return _contract(context, lambda *pair: op(equation, *pair), terms, operands)
 
 
-def batched_product(interceptor: Context, op: Any, first: Tensor, second: Tensor) -> Any:
+def batched_product(context: RuleContext, op: Any, first: Tensor, second: Tensor) -> Any:
     """Handle `first @ second`, where the weight is a stack of matrices."""
     if min(first.dim(), second.dim()) < 2:
         return NotImplemented
     stack = string.ascii_uppercase[: max(first.dim(), second.dim()) - 2]
     own = [stack[len(stack) + 2 - tensor.dim() :] for tensor in (first, second)]
-    return _contract(interceptor, op, [f"{own[0]}ij", f"{own[1]}jk", f"{stack}ik"], (first, second))
+    return _contract(context, op, [f"{own[0]}ij", f"{own[1]}jk", f"{stack}ik"], (first, second))
 
 
-def _contract(interceptor: Context, op: Any, terms: list[str], operands: Any) -> Any:
+def _contract(context: RuleContext, op: Any, terms: list[str], operands: Any) -> Any:
     """Record a product whose operands and result have the axes that `terms` spell."""
-    traces = [interceptor.provenance.trace(operand) for operand in operands]
+    traces = [context.provenance.trace(operand) for operand in operands]
     index = int(traces[0] is None)
     trace, weight, input = traces[index], operands[index], operands[1 - index]
-    if interceptor.derivable or trace is None or any(len(set(term)) < len(term) for term in terms):
+    if context.derivable or trace is None or any(len(set(term)) < len(term) for term in terms):
         return NotImplemented
     of_weight, of_input, of_output = terms[index], terms[1 - index], terms[2]
     sizes = dict(zip(of_input, input.shape, strict=True))
@@ -70,5 +73,5 @@ def _contract(interceptor: Context, op: Any, terms: list[str], operands: Any) ->
     # The examples may also lie along an axis that the weight has, if that is a repeat of one.
     formula = Formula("contraction", trace.names, emit, may_be_crowded=True)
     saved = input.permute([of_input.index(axis) for axis in inner])
-    output = interceptor.tap(output, formula, output.shape[: len(rows)], saved)
+    output = context.tap(output, formula, output.shape[: len(rows)], saved)
     return output.permute([outer.index(axis) for axis in of_output])

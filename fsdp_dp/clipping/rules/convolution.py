@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_dp.clipping.forward.param_use import Formula
+from fsdp_dp.clipping.forward.rule_context import RuleContext
 from fsdp_dp.clipping.gradients.forms import (
     Deferred,
     Factors,
@@ -16,7 +17,7 @@ from fsdp_dp.clipping.gradients.forms import (
     PerExampleGrad,
     PerExampleGrads,
 )
-from fsdp_dp.clipping.rules.registry import Affine, Context, as_autocast_would, rule_for
+from fsdp_dp.clipping.rules.registry import Affine, as_autocast_would, rule_for
 from fsdp_dp.precision.dtypes import wide
 
 _PLAIN = (F.conv1d, F.conv2d, F.conv3d)
@@ -63,7 +64,7 @@ class _Window:
 
 @rule_for(*_PLAIN, *_TRANSPOSED)
 def convolution(
-    interceptor: Context,
+    context: RuleContext,
     op: Any,
     input: Tensor,
     weight: Tensor,
@@ -71,11 +72,11 @@ def convolution(
     *rest: Any,
     **kw: Any,
 ) -> Any:
-    layer = Affine(interceptor, input, weight, bias)
+    layer = Affine(context, input, weight, bias)
     if not layer.names:
         return NotImplemented
     if input.dim() < weight.dim():  # one image with no batch axis
-        return convolution(interceptor, op, input[None], weight, bias, *rest, **kw)[0]
+        return convolution(context, op, input[None], weight, bias, *rest, **kw)[0]
     input = as_autocast_would(input)
     output = op(input, layer.weight, layer.bias, *rest, **kw)
 
@@ -97,9 +98,7 @@ def convolution(
             yield from shift.parts(Materialized(gradient.sum(axes, dtype=wide(gradient.dtype))))
 
     saved = (input,) if kernel else ()
-    return interceptor.tap(
-        output, Formula("convolution", layer.names, emit), output.shape[:1], *saved
-    )
+    return context.tap(output, Formula("convolution", layer.names, emit), output.shape[:1], *saved)
 
 
 def _window(kernel: Sequence[int], options: dict[str, Any]) -> _Window:

@@ -12,8 +12,9 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.forward.param_use import Formula
+from fsdp_dp.clipping.forward.rule_context import RuleContext
 from fsdp_dp.clipping.gradients.forms import Materialized, PerExampleGrads
-from fsdp_dp.clipping.rules.registry import RULES, Context, Rule
+from fsdp_dp.clipping.rules.registry import RULES, Rule
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.precision.dtypes import wide
 
@@ -69,12 +70,12 @@ def _make_visible(kind: Any) -> Callable[..., Any]:
 
 
 def _adapted(rule: Callable[..., Sequence[Tensor | None]], label: str) -> Rule:
-    def run(interceptor: Context, op: Any, *args: Any, **kwargs: Any) -> Any:
-        traces = {i: t for i, arg in enumerate(args) if (t := interceptor.provenance.trace(arg))}
+    def run(context: RuleContext, op: Any, *args: Any, **kwargs: Any) -> Any:
+        traces = {i: t for i, arg in enumerate(args) if (t := context.provenance.trace(arg))}
         data = {
             i: arg
             for i, arg in enumerate(args)
-            if isinstance(arg, Tensor) and arg.dim() and interceptor.provenance.of(arg) is None
+            if isinstance(arg, Tensor) and arg.dim() and context.provenance.of(arg) is None
         }
         if not traces or not data or any(isinstance(v, Tensor) for v in kwargs.values()):
             return NotImplemented
@@ -110,6 +111,6 @@ def _adapted(rule: Callable[..., Sequence[Tensor | None]], label: str) -> Rule:
             )
         names = tuple(dict.fromkeys(name for trace in traces.values() for name in trace.names))
         row_shape = tuple(common[: max(output.dim() - 1, 1)])
-        return interceptor.tap(output, Formula(label, names, emit), row_shape, *data.values())
+        return context.tap(output, Formula(label, names, emit), row_shape, *data.values())
 
     return run

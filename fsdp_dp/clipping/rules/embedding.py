@@ -7,41 +7,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_dp.clipping.forward.operations import named
 from fsdp_dp.clipping.forward.param_use import Formula
 from fsdp_dp.clipping.forward.provenance import Trace
+from fsdp_dp.clipping.forward.rule_context import RuleContext
 from fsdp_dp.clipping.gradients.forms import Lookups, PerExampleGrads
-from fsdp_dp.clipping.rules.registry import Context, rule_for
+from fsdp_dp.clipping.rules.registry import rule_for
 from fsdp_dp.errors import UnsupportedModelError
+from fsdp_dp.operations import named
 from fsdp_dp.precision.dtypes import wide
 
 
 @rule_for(F.embedding)
-def embedding(interceptor: Context, op: Any, ids: Tensor, weight: Tensor, **options: Any) -> Any:
-    table = interceptor.provenance.trace(weight)
+def embedding(context: RuleContext, op: Any, ids: Tensor, weight: Tensor, **options: Any) -> Any:
+    table = context.provenance.trace(weight)
     if table is None:
         return NotImplemented
     padding = _padding(table, options)
-    return _record(interceptor, table, ids, op(ids, weight.detach(), **options), padding)
+    return _record(context, table, ids, op(ids, weight.detach(), **options), padding)
 
 
 @rule_for(Tensor.__getitem__)
-def index(interceptor: Context, op: Any, weight: Tensor, ids: Any) -> Any:
-    return _pick(interceptor, weight, ids, lambda table: op(table, ids))
+def index(context: RuleContext, op: Any, weight: Tensor, ids: Any) -> Any:
+    return _pick(context, weight, ids, lambda table: op(table, ids))
 
 
 @rule_for(*named("index_select"))
-def index_select(interceptor: Context, op: Any, *args: Any, **kwargs: Any) -> Any:
+def index_select(context: RuleContext, op: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs or args[1] != 0:
         return NotImplemented
-    return _pick(interceptor, args[0], args[2], lambda table: op(table, *args[1:]))
+    return _pick(context, args[0], args[2], lambda table: op(table, *args[1:]))
 
 
 @rule_for(F.embedding_bag)
 def embedding_bag(
-    interceptor: Context, op: Any, ids: Tensor, weight: Tensor, **options: Any
+    context: RuleContext, op: Any, ids: Tensor, weight: Tensor, **options: Any
 ) -> Any:
-    table = interceptor.provenance.trace(weight)
+    table = context.provenance.trace(weight)
     if table is None:
         return NotImplemented
     padding = _padding(table, options)
@@ -73,7 +74,7 @@ def embedding_bag(
         return table.parts(Lookups(ids.flatten(1), rows.flatten(1, 2)))
 
     formula = Formula("embedding bag", table.names, emit)
-    return interceptor.tap(output, formula, (len(output),), ids, scales)
+    return context.tap(output, formula, (len(output),), ids, scales)
 
 
 def _padding(table: Trace, options: dict[str, Any]) -> int | None:
@@ -85,18 +86,18 @@ def _padding(table: Trace, options: dict[str, Any]) -> int | None:
     return None if options["padding_idx"] is None else options["padding_idx"] % table.shape[0]
 
 
-def _pick(interceptor: Context, weight: Tensor, ids: Any, pick: Callable[[Tensor], Tensor]) -> Any:
-    table = interceptor.provenance.trace(weight)
+def _pick(context: RuleContext, weight: Tensor, ids: Any, pick: Callable[[Tensor], Tensor]) -> Any:
+    table = context.provenance.trace(weight)
     if table is None or table.is_lookup or not isinstance(ids, Tensor) or not ids.dim():
         return NotImplemented
     if ids.dtype not in (torch.int32, torch.int64):
         return NotImplemented
     output = pick(weight.detach())
-    return _record(interceptor, table, ids, output, None)
+    return _record(context, table, ids, output, None)
 
 
 def _record(
-    interceptor: Context, table: Trace, ids: Tensor, output: Tensor, padding: int | None
+    context: RuleContext, table: Trace, ids: Tensor, output: Tensor, padding: int | None
 ) -> Tensor:
     def emit(gradient: Tensor, ids: Tensor) -> PerExampleGrads:
         ids = ids.reshape(len(ids), -1) % table.shape[0]
@@ -106,10 +107,10 @@ def _record(
         return table.parts(Lookups(ids, rows))
 
     ids = ids.to(output.device) if ids.device != output.device else ids
-    output = interceptor.tap(output, Formula("embedding", table.names, emit), ids.shape, ids)
-    if interceptor.batch_independent or interceptor.may_be_positions(ids):  # to be broadcast
+    output = context.tap(output, Formula("embedding", table.names, emit), ids.shape, ids)
+    if context.batch_independent or context.may_be_positions(ids):  # to be broadcast
         kept = ids.clone()
-        interceptor.provenance.add_source(
+        context.provenance.add_source(
             output, table.names, lambda g: emit(g, kept.expand(len(g), *kept.shape)), lookup=True
         )
     return output

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.forward.param_use import Formula
+from fsdp_dp.clipping.forward.rule_context import RuleContext
 from fsdp_dp.clipping.gradients.forms import Deferred, Factors, PerExampleGrads
 from fsdp_dp.clipping.gradients.rows import first_chosen
-from fsdp_dp.clipping.rules.registry import Context, rule_for
+from fsdp_dp.clipping.rules.registry import rule_for
 
 
 @rule_for(torch_compat.GROUPED_MM)
 def grouped_product(
-    interceptor: Context,
+    context: RuleContext,
     op: Any,
     input: Tensor,
     weight: Tensor,
@@ -23,7 +24,7 @@ def grouped_product(
     *rest: Any,
     **kw: Any,
 ) -> Any:
-    trace = interceptor.provenance.trace(weight)
+    trace = context.provenance.trace(weight)
     plain = not any(isinstance(value, Tensor) for value in (*rest, *kw.values()))
     if not (trace and trace.is_view and plain) or (input.dim(), weight.dim()) != (2, 3):
         return NotImplemented
@@ -50,7 +51,7 @@ def grouped_product(
     experts = torch.searchsorted(offs, rows, right=True) + 1
     output = op(input, weight.detach(), offs, *rest, **kw)
     formula = Formula("experts", trace.names, emit)
-    return interceptor.tap(output, formula, output.shape[:1], input, experts)
+    return context.tap(output, formula, output.shape[:1], input, experts)
 
 
 def _picked(

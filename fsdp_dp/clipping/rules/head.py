@@ -9,15 +9,16 @@ from torch import Tensor
 
 from fsdp_dp import torch_compat
 from fsdp_dp.clipping.forward.param_use import Formula
-from fsdp_dp.clipping.gradients.forms import Banded, Factors, Materialized, PerExampleGrads
-from fsdp_dp.clipping.head.chunks import Head, Settings, attached, token_losses
-from fsdp_dp.clipping.rules.registry import Affine, Context, rule_for
+from fsdp_dp.clipping.forward.rule_context import RuleContext
+from fsdp_dp.clipping.gradients.forms import Factors, InStrips, Materialized, PerExampleGrads
+from fsdp_dp.clipping.head.chunks import Head, Settings, attached, head_losses
+from fsdp_dp.clipping.rules.registry import Affine, rule_for
 from fsdp_dp.precision.dtypes import full_precision_products, wide, widen
 
 
-@rule_for(token_losses)
+@rule_for(head_losses)
 def chunked_head(
-    interceptor: Context,
+    context: RuleContext,
     op: Any,
     hidden: Tensor,
     weight: Tensor,
@@ -25,7 +26,7 @@ def chunked_head(
     targets: Tensor,
     settings: Settings,
 ) -> Any:
-    layer = Affine(interceptor, hidden, weight, bias)
+    layer = Affine(context, hidden, weight, bias)
     if not layer.names or any(
         t is not None and t.requires_grad for t in (layer.weight, layer.bias)
     ):
@@ -39,7 +40,7 @@ def chunked_head(
         gradient, hidden, *others = (
             t.reshape(*tokens, *t.shape[axes:]) for t in (widen(gradient), hidden, *saved)
         )
-        part: Factors | Banded
+        part: Factors | InStrips
         if len(others) == 1:
             part = Factors((others[0] * gradient[..., None]).to(settings.dtype), hidden)
         elif torch_compat.version(head.weight) != version:
@@ -48,13 +49,13 @@ def chunked_head(
                 "backward before the optimizer's step"
             )
         else:
-            bands = _Bands(head, gradient, hidden, *others)
-            part = Banded(bands, hidden, len(head.weight), head.band_height(gradient.numel()))
+            strips = _Strips(head, gradient, hidden, *others)
+            part = InStrips(strips, hidden, len(head.weight), head.strip_height(gradient.numel()))
             if of_weight and settings.gathered and not part.cheaper_materialized:
-                bands.keep_weights()
+                strips.keep_weights()
         if of_bias:
             sums = [
-                band.whole().left.sum(1, dtype=wide(settings.dtype)) for _, band in part.bands()
+                strip.whole().left.sum(1, dtype=wide(settings.dtype)) for _, strip in part.strips()
             ]
             yield from of_bias.parts(Materialized(torch.cat(sums, 1)))
         if of_weight:
@@ -63,11 +64,11 @@ def chunked_head(
     saved = (targets, found.softmax) if found.by_logits is None else (found.by_logits,)
     # The tap lies on zeros, as the engine reads a use's precision off its output.
     formula, zeros = Formula("chunked head", layer.names, emit), hidden.new_zeros(targets.shape)
-    tapped = interceptor.tap(zeros, formula, targets.shape, hidden, *saved)
+    tapped = context.tap(zeros, formula, targets.shape, hidden, *saved)
     return attached(found, hidden) + tapped, found.predictions
 
 
-class _Bands:
+class _Strips:
     """Makes the logits' gradient for some words and examples, with the same bits each time.
 
     The bound rests on the sum seeing the values that the norm saw. A device whose products are not
@@ -86,8 +87,8 @@ class _Bands:
 
     def __call__(self, words: slice, examples: slice) -> Tensor:
         with full_precision_products():
-            band = self._head.band(words, *(tensor[examples] for tensor in self._tensors))
-        bits = band.view(torch.int16 if band.element_size() == 2 else torch.int32)
+            strip = self._head.strip(words, *(tensor[examples] for tensor in self._tensors))
+        bits = strip.view(torch.int16 if strip.element_size() == 2 else torch.int32)
         checksums = bits.sum(2, dtype=bits.dtype)
         key = words.start, words.stop, examples.start, examples.stop
         if (first := self._checksums.setdefault(key, checksums)) is not checksums:
@@ -96,4 +97,4 @@ class _Bands:
                 "the head's logits came out otherwise the second time, so the norms do not hold; "
                 "call torch.use_deterministic_algorithms(True)",
             )
-        return band
+        return strip

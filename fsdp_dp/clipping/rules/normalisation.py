@@ -9,56 +9,57 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_dp.clipping.forward.param_use import Formula
+from fsdp_dp.clipping.forward.rule_context import RuleContext
 from fsdp_dp.clipping.gradients.forms import Materialized, PerExampleGrads
-from fsdp_dp.clipping.rules.registry import Affine, Context, rule_for
+from fsdp_dp.clipping.rules.registry import Affine, rule_for
 from fsdp_dp.precision.dtypes import wide
 
 
 @rule_for(F.layer_norm)
 def layer_norm(
-    interceptor: Context, op: Any, x: Tensor, shape: Any, *, weight: Any, bias: Any, eps: float
+    context: RuleContext, op: Any, x: Tensor, shape: Any, *, weight: Any, bias: Any, eps: float
 ) -> Any:
-    layer = Affine(interceptor, x, weight, bias)
+    layer = Affine(context, x, weight, bias)
     if not layer.names:
         return NotImplemented
     output = op(x, shape, layer.weight, layer.bias, eps)
-    return _over_last_axes(interceptor, layer, x, output, op, shape, eps)
+    return _over_last_axes(context, layer, x, output, op, shape, eps)
 
 
 @rule_for(F.rms_norm)
-def rms_norm(interceptor: Context, op: Any, x: Tensor, shape: Any, *, weight: Any, eps: Any) -> Any:
-    layer = Affine(interceptor, x, weight, None)
+def rms_norm(context: RuleContext, op: Any, x: Tensor, shape: Any, *, weight: Any, eps: Any) -> Any:
+    layer = Affine(context, x, weight, None)
     if not layer.names:
         return NotImplemented
     output = op(x, shape, layer.weight, eps)
-    return _over_last_axes(interceptor, layer, x, output, op, shape, eps)
+    return _over_last_axes(context, layer, x, output, op, shape, eps)
 
 
 @rule_for(F.group_norm)
 def group_norm(
-    interceptor: Context, op: Any, x: Tensor, groups: int, *, weight: Any, bias: Any, eps: float
+    context: RuleContext, op: Any, x: Tensor, groups: int, *, weight: Any, bias: Any, eps: float
 ) -> Any:
-    layer = Affine(interceptor, x, weight, bias)
+    layer = Affine(context, x, weight, bias)
     if not layer.names:
         return NotImplemented
     output = op(x, groups, layer.weight, layer.bias, eps)
-    return _over_channels(interceptor, layer, x, output, lambda x: op(x, groups, eps=eps))
+    return _over_channels(context, layer, x, output, lambda x: op(x, groups, eps=eps))
 
 
 @rule_for(F.instance_norm)
 def instance_norm(
-    interceptor: Context, op: Any, x: Tensor, *, weight: Any, bias: Any, **options: Any
+    context: RuleContext, op: Any, x: Tensor, *, weight: Any, bias: Any, **options: Any
 ) -> Any:
-    layer = Affine(interceptor, x, weight, bias)
+    layer = Affine(context, x, weight, bias)
     if not layer.names:
         return NotImplemented
     output = op(x, weight=layer.weight, bias=layer.bias, **options)
-    return _over_channels(interceptor, layer, x, output, lambda x: op(x, **options))
+    return _over_channels(context, layer, x, output, lambda x: op(x, **options))
 
 
 @rule_for(F.batch_norm)
 def batch_norm(
-    interceptor: Context,
+    context: RuleContext,
     op: Any,
     x: Tensor,
     *statistics: Any,
@@ -66,15 +67,15 @@ def batch_norm(
     bias: Any,
     **options: Any,
 ) -> Any:
-    layer = Affine(interceptor, x, weight, bias)
+    layer = Affine(context, x, weight, bias)
     if not layer.names:
         return NotImplemented
     output = op(x, *statistics, weight=layer.weight, bias=layer.bias, **options)
-    return _over_channels(interceptor, layer, x, output, lambda x: op(x, *statistics, **options))
+    return _over_channels(context, layer, x, output, lambda x: op(x, *statistics, **options))
 
 
 def _over_last_axes(
-    interceptor: Context,
+    context: RuleContext,
     layer: Affine,
     x: Tensor,
     output: Tensor,
@@ -89,11 +90,11 @@ def _over_last_axes(
         return values.reshape(len(values), -1, math.prod(shape)).sum(1, dtype=wide(values.dtype))
 
     row_axes, stacks_as = x.dim() - len(shape), layer.stacks_as(op, eps)
-    return _record(interceptor, layer, x, output, row_axes, normalise, total, stacks_as)
+    return _record(context, layer, x, output, row_axes, normalise, total, stacks_as)
 
 
 def _over_channels(
-    interceptor: Context,
+    context: RuleContext,
     layer: Affine,
     x: Tensor,
     output: Tensor,
@@ -105,11 +106,11 @@ def _over_channels(
     def total(values: Tensor) -> Tensor:  # (B, images, channels, ...)
         return values.sum([1, *range(3, values.dim())], dtype=wide(values.dtype))
 
-    return _record(interceptor, layer, x, output, 1, normalise_all, total)
+    return _record(context, layer, x, output, 1, normalise_all, total)
 
 
 def _record(
-    interceptor: Context,
+    context: RuleContext,
     layer: Affine,
     x: Tensor,
     output: Tensor,
@@ -129,4 +130,4 @@ def _record(
             yield from bias.parts(Materialized(total(gradient)))
 
     formula, saved = Formula("normalisation", layer.names, emit, stacks_as), (x,) if weight else ()
-    return interceptor.tap(output, formula, output.shape[:row_axes], *saved)
+    return context.tap(output, formula, output.shape[:row_axes], *saved)

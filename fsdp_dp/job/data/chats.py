@@ -34,9 +34,8 @@ def read_messages(value: Any, location: str, reading: Reading) -> list[Message]:
     for number, entry in enumerate(entries, 1):
         given = {key: own for key, own in entry.items() if own is not None}  # as Parquet fills in
         messages.append(message := _message(given, location, number))
-        reading.notes["messages with an unknown role, which are read but not learnt"] += (
-            message["role"] not in _ROLES
-        )
+        if message["role"] not in _ROLES:
+            reading.notes["messages with an unknown role, which are read but not learnt"] += 1
         reading.leave_out(f"a message's {key}" for key in given if key not in {*_READ, *message})
     if sum(len(message["content"]) for message in messages) > MOST_CHARACTERS:
         raise too_long(location)
@@ -75,8 +74,9 @@ def _message(entry: Mapping[str, Any], location: str, number: int) -> Message:
     message: Message = {"role": role, "content": text}
     if calls:
         message["tool_calls"] = _calls(calls, f"{location}, the tool call in message {number}")
-    for key in _OF_RESULTS if role == "tool" else ():
-        message |= {key: as_text(entry[key], f"{location}, {key} {number}")} if key in entry else {}
+    for key in _OF_RESULTS:
+        if role == "tool" and key in entry:
+            message[key] = as_text(entry[key], f"{location}, {key} {number}")
     if (weight := entry.get("weight", 1)) not in (0, 1):
         raise JobError(f"{location}, weight {number} must be 0, to leave the turn unlearnt, or 1")
     return message | ({} if weight else {"weight": 0})

@@ -74,9 +74,8 @@ class Fields:
         return {"prompt": "" if is_blank else templates.filled(template, parts)} | fields
 
     def _messages(self, value: Any, location: str) -> list[chats.Message]:
-        chats.require_an_answer(
-            messages := chats.read_messages(value, location, self._reading), location
-        )
+        messages = chats.read_messages(value, location, self._reading)
+        chats.require_an_answer(messages, location)
         return messages
 
     def _text_or_chat(self, value: Any, location: str) -> str | list[chats.Message]:

@@ -28,11 +28,11 @@ def may_hold_data(path: Path, folder: Path) -> bool:
 def choose(files: list[Path], folder: Path, reading: Reading, by_name: bool) -> list[Path]:
     """Return the files of the wanted split, each once."""
     chosen: dict[object, Path] = {}
-    for path in (files := _of_split(files, folder, reading, by_name)):
+    files = _of_split(files, folder, reading, by_name)
+    for path in files:
         chosen.setdefault(_identity(path), path)
-    reading.notes["links to a file that is read already, among those skipped"] += len(files) - len(
-        chosen
-    )
+    links = len(files) - len(chosen)
+    reading.notes["links to a file that is read already, among those skipped"] += links
     for path in chosen.values():
         if path.suffix.lower() == ".gz" and _identity(path.with_suffix("")) in chosen:
             raise JobError(

@@ -64,7 +64,7 @@ class _Text:
                     if self._read(held):  # it may be only cut short
                         continue
                 line = self._line + self._text.count("\n", self._at, error.pos)
-                begun = f", in the record from line {self._line}" * (line != self._line)
+                begun = f", in the record from line {self._line}" if line != self._line else ""
                 raise JobError(
                     f"{self._path}, line {line}: not valid JSON{begun} "
                     f"({error.msg.removesuffix(' at').removesuffix(' starting')})"

@@ -70,7 +70,8 @@ class Reading:
         for place, name in enumerate(names):
             if name.strip() and place not in found.values():
                 self.leave_out([name.strip()])
-                found |= {ID + name.strip(): place} if _ID_NAME.fullmatch(plain(name)) else {}
+                if _ID_NAME.fullmatch(plain(name)):
+                    found[ID + name.strip()] = place
         self.seen.update(found)
         return found
 

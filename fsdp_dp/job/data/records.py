@@ -60,8 +60,9 @@ class Records:
             ids = {k: v for k, v in row.values.items() if k.startswith(ID) and not is_empty(v)}
             ids = {key.removeprefix(ID): value for key, value in ids.items()}
             self._repeats.note(_hash(own, record.get("system"), record.get("tools")), ids)
-        for record, _ in self._read(config, data.eval_path, True) if data.eval_path else ():
-            self.held_out.append(record)
+        if data.eval_path:
+            for record, _ in self._read(config, data.eval_path, held_out=True):
+                self.held_out.append(record)
         self.digest = whole.hexdigest()  # of the training records in order, and as private
         self.units = len(people) or len(self.train)
 
@@ -81,8 +82,9 @@ class Records:
     def _summary(self, config: Config) -> Iterator[str]:
         for source, reading in self.readings:
             notes = [f"{note}: {count}" for note, count in reading.notes.items() if count]
-            unused = [f"not used: {', '.join(reading.unused)}"] * bool(reading.unused)
-            yield "; ".join([f"{source}: {reading.form}", *notes, *unused])
+            if reading.unused:
+                notes.append(f"not used: {', '.join(reading.unused)}")
+            yield "; ".join([f"{source}: {reading.form}", *notes])
         if self._layout:
             keys = (f"data.{key}={value}" for key, value in self._layout.items())
             yield f"the columns are a usual layout, and are read with {' '.join(keys)}"

@@ -26,9 +26,13 @@ class Repeats:
     def warnings(self, per_record: bool) -> Iterator[str]:
         counts = np.unique(self._records, return_counts=True)[1]
         if copies := int((counts - 1).sum()):
-            cost = "; ε holds for each copy, so such a record is less protected" * per_record
+            cost = (
+                "; ε holds for each copy, so such a record is less protected" if per_record else ""
+            )
             yield f"{copies} training records are exact duplicates of another{cost}"
-        for column, hashes in self._ids.items() if per_record else ():
+        if not per_record:
+            return
+        for column, hashes in self._ids.items():
             if (most := np.unique(hashes, return_counts=True)[1].max()) > 1:
                 yield (
                     f"{column} repeats, in up to {most} records, and ε is per record, not per "

@@ -20,8 +20,8 @@ def read_table(path: Path, reading: Reading) -> Rows:
     top = list(itertools.islice(text, skipped, skipped + TOP))
     above, header, dialect = _find_header(top, path, reading)
     delimiter, first = dialect["delimiter"], skipped + above + 1
-    reading.form = f"a table with {_DELIMITERS.get(delimiter, f'the delimiter {delimiter}')}"
-    reading.form = "a table with one column" if delimiter == _NO_DELIMITER else reading.form
+    names = _DELIMITERS | {_NO_DELIMITER: "one column"}
+    reading.form = f"a table with {names.get(delimiter, f'the delimiter {delimiter}')}"
     reading.notes["lines above the header skipped"] += first - 1
 
     def checked() -> Iterator[tuple[int, list[str]]]:
@@ -37,7 +37,7 @@ def read_table(path: Path, reading: Reading) -> Rows:
             reading.notes["rows that span several lines"] += any("\n" in cell for cell in cells)
             yield number, cells
 
-    joint = delimiter + " " * dialect["skipinitialspace"]
+    joint = f"{delimiter} " if dialect["skipinitialspace"] else delimiter
     yield from read_rows(header, first, checked(), f"{path}, line", reading, joint)
 
 
@@ -60,20 +60,19 @@ def read_rows(
             continue
         spills = filled[-1] >= width
         if len(cells) < width or (spills and extra == "refuse"):
-            more = "set data.extra_fields=join to add the rest to the last column, or =skip; or "
+            fix = "set data.extra_fields=join to add the rest to the last column, or =skip; or "
             raise JobError(
-                f"{location}: it has {len(cells)} fields, and the header {width}; {more * spills}"
-                "put quotes around a field that holds the delimiter or a line break, and remove "
-                "what is no record"
+                f"{location}: it has {len(cells)} fields, and the header {width}; "
+                f"{fix if spills else ''}put quotes around a field that holds the delimiter or a "
+                "line break, and remove what is no record"
             )
         if width > 1 and cells[:width] == header[:width]:
             raise JobError(f"{location}: the header is repeated; remove it")
         if spills:
-            reading.notes[
-                f"rows with extra fields {'joined' if extra == 'join' else 'skipped'}"
-            ] += 1
             if extra == "skip":
+                reading.notes["rows with extra fields skipped"] += 1
                 continue
+            reading.notes["rows with extra fields joined"] += 1
             cells = [*cells[: width - 1], joint.join(cells[width - 1 : filled[-1] + 1])]
         reading.leave_out(f"column {i + 1}, which has no name" for i in unnamed if i in filled)
         yield Row(location, {key: cells[i] for key, i in positions.items()})
@@ -141,7 +140,8 @@ def _refuse_doubt(
 
     number, cells = min(headers.items())
     rivals = [n for n, other in headers.items() if filled(other) > filled(cells) == 1]
-    rivals += [number - 1] * (filled(above) >= filled(cells) > 1)
+    if filled(above) >= filled(cells) > 1:
+        rivals.append(number - 1)
     if rivals and len(reading.columns) == 1:
         raise JobError(
             f"{place} {number + 1}: this or number {rivals[0] + 1} could be the header; set "
@@ -153,7 +153,9 @@ def _refuse_doubt(
 def _may_be_several(cells: list[str], delimiter: str, reading: Reading) -> bool:
     """Tell whether stray quotes may have joined rows, where that is likely or would mix people."""
     parts = delimiter.join(cells).split("\n")
-    alike = len(parts) > 1 < len(cells) and {p.count(delimiter) for p in parts} == {len(cells) - 1}
+    if len(parts) < 2 or len(cells) < 2:
+        return False
+    alike = all(part.count(delimiter) == len(cells) - 1 for part in parts)
     return alike and (delimiter == "\t" or "user" in reading.columns)
 
 

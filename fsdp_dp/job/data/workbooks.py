@@ -18,10 +18,8 @@ _EXPORT = "save it again as .xlsx, with no password, or export it as CSV"
 
 
 def read_workbook(path: Path, reading: Reading) -> Rows:
-    rows = _rows(path, reading)
-    top = list(
-        itertools.islice(rows, skipped := reading.config.skip_rows or 0, skipped + tables.TOP)
-    )
+    rows, skipped = _rows(path, reading), reading.config.skip_rows or 0
+    top = list(itertools.islice(rows, skipped, skipped + tables.TOP))
     above = tables.header_among(top, f"{path}, row", reading)
     reading.notes["rows above the header skipped"] += skipped + above
     first, header = skipped + above + 1, top[above]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -58,9 +59,10 @@ class Model:
         self.settings: Any = self._base.config if hasattr(self._base, "save_pretrained") else None
         if self.settings is not None:
             self._base.config.architectures = [type(self.module).__name__]
-        for layer in self.module.modules() if config.task == "dpo" else ():
-            if isinstance(layer, nn.Dropout):  # which would set the model apart from its reference
-                layer.p = 0
+        if config.task == "dpo":  # dropout would set the model apart from its reference
+            for layer in self.module.modules():
+                if isinstance(layer, nn.Dropout):
+                    layer.p = 0
         if config.lora.rank:
             self.module = self._with_adapters()
         if earlier and weights:
@@ -76,8 +78,8 @@ class Model:
     def train(self) -> None:
         """Switch to training, except for batch norms, which keep their statistics."""
         self.module.train()
-        for layer in self.module.modules() if self._config.model.pretrained else ():
-            if torch_compat.is_batch_norm(layer):
+        if self._config.model.pretrained:
+            for layer in filter(torch_compat.is_batch_norm, self.module.modules()):
                 layer.eval()
 
     def arguments(self, inputs: dict[str, Tensor], device: torch.device) -> tuple[Any, Any]:
@@ -118,7 +120,8 @@ class Model:
     def _load(self, name: str, weights: bool) -> nn.Module:
         config, options = self._config, {}
         more: dict[str, Any] = {}
-        if labels := config.data.label_names * config.classifies:
+        labels = config.data.label_names if config.classifies else []
+        if labels:
             ids = {label: index for index, label in enumerate(labels)}
             options = {"id2label": dict(enumerate(labels)), "label2id": ids}
         with loading("model.name", name) as transformers:
@@ -161,7 +164,7 @@ class Model:
                 f".{name}".endswith(f".{target}") for name, _ in self.module.named_modules()
             ):
                 raise JobError(f"lora.targets: the model has no layer named {target}")
-        heads = ["classifier"] * (self._config.task == "image_classification")
+        heads = ["classifier"] if self._config.task == "image_classification" else []
         adapters = peft.LoraConfig(
             task_type=KINDS[self._config.task][1],
             r=lora.rank,
@@ -171,7 +174,9 @@ class Model:
             modules_to_save=sorted({*self.new_layers, *heads}) or None,
         )
         try:
-            return peft.get_peft_model(self.module, adapters)
+            with warnings.catch_warnings():  # peft mends this one itself
+                warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
+                return peft.get_peft_model(self.module, adapters)
         except ValueError as error:
             raise JobError(f"lora.targets: {first_line(error)}") from None
 

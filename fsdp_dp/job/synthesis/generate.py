@@ -15,12 +15,13 @@ from tqdm import tqdm
 from fsdp_dp.figures import rounded_up
 from fsdp_dp.files import sync
 from fsdp_dp.job.config import load_config
-from fsdp_dp.job.errors import JobError, printable
+from fsdp_dp.job.errors import JobError
 from fsdp_dp.job.rank import gathered, seed_torch
 from fsdp_dp.job.record_files import write_record
 from fsdp_dp.job.schema import GenerateSettings
 from fsdp_dp.job.spending import latest_record
 from fsdp_dp.job.synthesis.requests import Requests
+from fsdp_dp.job.terminal import say
 
 _COUNT = 1000  # records, unless prompts set their number
 
@@ -72,7 +73,7 @@ class Generation:
         settings, record = self._settings, self._record
         beside = self._output.with_name(f"{self._output.name}.privacy.json")
         how = {"records": self._count, "temperature": settings.temperature, "top_p": settings.top_p}
-        notes = ["The prompts are taken to be public."] * (settings.prompts is not None)
+        notes = ["The prompts are taken to be public."] if settings.prompts else []
         write_record(beside, record | {"notes": [*record["notes"], *notes], "synthetic": how})
         writer.finish()
         sign = "is approximately" if record["epsilon_is_approximate"] else "="
@@ -80,15 +81,14 @@ class Generation:
             f"epsilon {sign} {rounded_up(record['epsilon']):g} at delta = {record['delta']:g}, per "
             f"{record['unit']}; keep {beside.name} with it"
         )
-        lines = [
+        if record["epsilon"] == math.inf:
+            guarantee = "The run had no noise: they are not private."
+        say(
             f"Wrote {self._count} records to {self._output}, of which {writer.cut} are cut off at "
             f"{self._config.data.max_length} tokens.",
-            guarantee
-            if record["epsilon"] < math.inf
-            else "The run had no noise: they are not private.",
+            guarantee,
             *record["notes"],
-        ]
-        print(printable("\n".join(lines)))
+        )
 
 
 class _Writer:

@@ -42,10 +42,8 @@ class Requests:
         )
 
     def __iter__(self) -> Iterator[Request]:
-        data, turns = (
-            self._config.data,
-            {name: itertools.cycle(self._prompts) for name in self._shares or [""]},
-        )
+        data = self._config.data
+        turns = {name: itertools.cycle(self._prompts) for name in self._shares or [""]}
         for label in _in_proportion(self._shares) if self._shares else itertools.repeat(""):
             given = next(turns[label])
             prompt = next(iter(given.values()), "")
@@ -55,7 +53,7 @@ class Requests:
             record: Record = {"text" if self._is_text else "prompt": prompt}
             if self._is_chat:
                 system = given.get("system", "")
-                turns_before = [{"role": "system", "content": system}] * bool(system.strip())
+                turns_before = [{"role": "system", "content": system}] if system.strip() else []
                 record = {"messages": [*turns_before, {"role": "user", "content": prompt}]}
             if label:
                 record["label"], given = data.label_names.index(label), {data.label_column: label}
@@ -83,7 +81,8 @@ class Requests:
         first, *others = templates.columns_in(data.prompt_template or "") or [
             data.prompt_column or "prompt"
         ]
-        others += ["system"] * self._is_chat
+        if self._is_chat:
+            others.append("system")
         try:
             return _columns_of(path, first, [] if sources.is_text(path) else others)
         except MissingColumn as error:

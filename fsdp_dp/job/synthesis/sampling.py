@@ -22,17 +22,13 @@ class Sampler:
     ) -> None:
         self._model, self._device, self._length = Model(config), device, config.data.max_length
         self._task = cast(Any, load_task(config, self._model.settings))
-        self._temperature, self._top_p, self._is_causal = (
-            temperature,
-            top_p,
-            config.task != "seq2seq",
-        )
+        self._temperature, self._top_p = temperature, top_p
+        self._is_causal = config.task != "seq2seq"
         half = device.type == "cuda" and config.precision.checked().dtype == "bfloat16"
         store_in(torch.bfloat16 if half else torch.float32, self._model.module, ())
         self._model.module.to(device).eval()
-        stated = getattr(
-            getattr(self._model.module, "generation_config", None), "eos_token_id", None
-        )
+        generation = getattr(self._model.module, "generation_config", None)
+        stated = getattr(generation, "eos_token_id", None)
         ends = [self._task.tokens.end, *(stated if isinstance(stated, list) else [stated])]
         if config.data.messages_column and "completion" not in config.columns:
             ends += self._task.tokens.after_an_answer()

@@ -18,10 +18,12 @@ class Chats:
 
     def turns(self, record: Record) -> list[tuple[str, bool]]:
         """Cut the text where the model would begin and end each answer that it learns."""
-        (messages, tools), done = self._for_the_template(record), ""
-        turns = []
+        messages, tools = self._for_the_template(record)
+        turns, done = [], ""
         for index, message in enumerate(messages):
-            for learnt in (False, True) if index and is_learnt(message) else ():
+            if index == 0 or not is_learnt(message):
+                continue
+            for learnt in False, True:  # up to the answer, and then with it
                 text = self._tokens.chat(messages[: index + learnt], not learnt, tools)
                 if not text.startswith(done):
                     raise JobError(
@@ -54,7 +56,9 @@ class Chats:
             if messages[0]["content"] != system:
                 system = f"{messages[0]['content']}\n\n{system}"
             messages = messages[1:]
-        return [{"role": "system", "content": system}] * bool(system) + messages, tools or None
+        if system:
+            messages = [{"role": "system", "content": system}, *messages]
+        return messages, tools or None
 
     @functools.cached_property
     def _knows_tools(self) -> bool:

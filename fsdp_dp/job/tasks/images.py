@@ -40,7 +40,9 @@ class ImageClassification:
         return {"pixel_values": torch.from_numpy(np.stack(images))}, torch.tensor(labels)
 
     def remarks(self, records: list[Record]) -> Counter[str]:
-        for record in records if self._processor is None else ():
+        if self._processor is not None:  # it resizes them
+            return Counter()
+        for record in records:
             shape = self._pixels(record["image"]).shape
             self._shape = self._shape or shape
             if shape != self._shape:

@@ -81,10 +81,8 @@ class CausalModelling(_TextTask):
         super().__init__(config, settings)
         if self.tokens.end is None:
             raise JobError("the tokenizer has no end-of-text token; use a causal model")
-        self._labels, self._chats = (
-            config.data.label_names,
-            Chats(self.tokens, 2 * self._length + 2),
-        )
+        self._labels = config.data.label_names
+        self._chats = Chats(self.tokens, 2 * self._length + 2)
 
     def prompt_ids(self, record: Record) -> list[int]:
         """Return what the model reads before it answers. A text is the answer's beginning."""

@@ -9,7 +9,7 @@ from fsdp_dp import check
 from fsdp_dp.errors import CheckpointError
 from fsdp_dp.privacy.accounting.budget import Budget
 from fsdp_dp.privacy.accounting.history import Gaussian, History
-from fsdp_dp.privacy.sampling.matching import Epoch
+from fsdp_dp.privacy.sampling.batches import Epoch
 
 FORMAT_VERSION = 1  # of `state`
 
@@ -72,7 +72,7 @@ class Account:
             for key, value in settings.items()
         }
 
-    def honour(self, epoch: Epoch, paid_at: float, steps: int) -> None:
+    def credit_resumed_epoch(self, epoch: Epoch, paid_at: float, steps: int) -> None:
         """Credit an epoch with what was paid for it by `steps`, unless another loop can use it."""
         if self._prepaid is not None and not self._prepaid.trained_on:
             self._prepaid.paid_at = math.inf

@@ -112,7 +112,9 @@ def _gaussian_epsilon(mu: float, delta: float) -> float:
     if mu == 0 or holds(0.0):
         return 0.0
     low, high = 0.0, mu * mu / 2 + mu * math.sqrt(-2 * math.log(delta))
-    for _ in range(60 if mu < 1e5 else 0):  # past that, `holds` loses its digits
+    if not mu < 1e5:  # `holds` would lose its digits
+        return high
+    for _ in range(60):
         middle = (low + high) / 2
         low, high = (low, middle) if holds(middle) else (middle, high)
     return high

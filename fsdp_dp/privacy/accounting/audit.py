@@ -66,7 +66,9 @@ def lower_bound(
         """Shows the members if steps share their noise."""
         return np.ptp(sums, axis=0)
 
-    attacks = [likelihood if drawn is None else informed, *[spread] * (steps > 1)]
+    attacks = [likelihood if drawn is None else informed]
+    if steps > 1:
+        attacks.append(spread)
     count = others.shape[1]
     ranks = np.unique(np.geomspace(1, max(count // 2, 1), 16).astype(int))
     risk = (1 - confidence) / (2 * len(attacks) * len(ranks))  # each of the bounds below may fail

@@ -19,9 +19,19 @@ History = Mapping[Gaussian, int]
 _MOST_KINDS = 256
 
 
+def cycle_count(steps: int, bands: int) -> int:
+    """Return how many cycles so many steps in a row begin. Each is charged whole."""
+    return -(-steps // bands)
+
+
+def rate_in_group(rate: float, bands: int) -> float:
+    """Return a unit's chance to be in a draw from its group. With one band, that is `rate`."""
+    return min(bands * rate, 1.0)
+
+
 def sampled(sigma: float, rate: float, steps: int, bands: int = 1) -> Counter[Gaussian]:
     """Return what so many steps in a row are charged. With `bands`, see Note [Bands]."""
-    return Counter({Gaussian(sigma, min(bands * rate, 1.0)): -(-steps // bands)})
+    return Counter({Gaussian(sigma, rate_in_group(rate, bands)): cycle_count(steps, bands)})
 
 
 def condensed(history: History) -> tuple[History, bool]:

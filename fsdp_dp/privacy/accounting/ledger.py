@@ -13,9 +13,10 @@ from fsdp_dp.privacy.accounting.cycles import Cycles
 from fsdp_dp.privacy.accounting.history import Gaussian, History
 from fsdp_dp.privacy.accounting.target import Target
 from fsdp_dp.privacy.plan import Plan
+from fsdp_dp.privacy.sampling.batches import Epoch, MicroBatch
 from fsdp_dp.privacy.sampling.epochs import Epochs
 from fsdp_dp.privacy.sampling.lengths import Lengths
-from fsdp_dp.privacy.sampling.matching import Epoch, Matcher, MicroBatch, Step
+from fsdp_dp.privacy.sampling.matching import Matcher, Step
 
 _GAPS = (
     "fsdp_dp could not check all of this loop, so ε holds only if each record's gradient is its "
@@ -60,7 +61,8 @@ class Ledger:
 
     def limit_batches(self, max_size: int | None) -> None:
         """Set the most examples that the loader gives a rank at once."""
-        if (users := self.epochs.users) and (max_size or users.cap) < users.cap:
+        users = self.epochs.users
+        if users and max_size and max_size < users.cap:
             raise ValueError(
                 "max_physical_batch_size must be at least max_records_per_user, as a person's "
                 "examples are clipped together"
@@ -82,14 +84,14 @@ class Ledger:
         self.unfinished = epoch
         self.matcher = Matcher(sampled=self.epochs.sample_rate is not None)
         self._latest: MicroBatch | None = None  # of the latest step
-        bands, rate = self.epochs.bands, self.epochs.sample_rate
-        self._cycles = Cycles(bands, rate) if bands > 1 and rate is not None else None
+        bands = self.epochs.bands
+        self._cycles = Cycles(bands, self.epochs.rate_in_group) if bands > 1 else None
 
     @property
     def mid_draw(self) -> bool:
         return bool(self.matcher.open)
 
-    def bookmark(self) -> tuple[int, Epoch | None]:
+    def resume_point(self) -> tuple[int, Epoch | None]:
         """Return the draw, and the epoch if one is under way, at which a resumed run goes on."""
         draws, latest, matcher = self.account.draws, self._latest, self.matcher
         unused = [*matcher.open, *matcher.waiting]
@@ -201,9 +203,9 @@ class Ledger:
 
     def warn_of(self, step: Step, plan: Plan, total: Tally) -> None:
         """Say at once what weakens the guarantee, or differs from Opacus, in a step."""
-        messages = (
-            [step.unchecked] if step.unchecked and UNCHECKED not in self.account.caveats else []
-        )
+        messages = []
+        if step.unchecked and UNCHECKED not in self.account.caveats:
+            messages.append(step.unchecked)
         if total.dropped:
             price = " So this step is charged with no amplification." if plan.sample_rate else ""
             messages.append(

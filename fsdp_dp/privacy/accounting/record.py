@@ -104,7 +104,7 @@ def compose(runs: Mapping[str, Mapping[str, Any]], accountant: str, delta: float
         },
     }
     account.load(account.state() | state)
-    kept = ("version", "steps", "history", "notes", *_SETTINGS)
+    kept = ("version", "steps", "history", "notes", "salt", *_SETTINGS)
     own = {name: {key: run[key] for key in kept if key in run} for name, run in runs.items()}
     return describe(account, accountant, delta) | {"runs": own}
 

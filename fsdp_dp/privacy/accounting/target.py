@@ -12,7 +12,7 @@ from fsdp_dp.privacy.accounting.history import Gaussian, History
 class Target:
     """Lets none of the next `steps` steps of one model take the account's ε past the limit.
 
-    The caller has found that the account can bear `price`, so ε is evaluated only for a run that
+    The caller has found that `price` keeps within the limit, so ε is evaluated only for a run that
     spends something else. Steps that a checkpoint brings in count among the planned ones.
     """
 

@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 from fsdp_dp import check
 from fsdp_dp.parallel.ranks import Ranks
-from fsdp_dp.privacy.accounting.history import Gaussian, sampled
+from fsdp_dp.privacy.accounting.history import Gaussian, rate_in_group, sampled
 from fsdp_dp.privacy.sampling.users import Users
 
 
@@ -48,6 +48,12 @@ class Epochs:
         """Equal for loaders whose epochs hold the same batches. Checkpoints hold its hash."""
         sizes = self.data_size, float(self.batch_size), self.batches, self.sample_rate
         return repr((*sizes, self.copies, self.copies_meet, self.order))
+
+    @property
+    def rate_in_group(self) -> float:
+        """The rate at which the sampler draws, and the accountant charges."""
+        assert self.sample_rate is not None
+        return rate_in_group(self.sample_rate, self.bands)
 
     @property
     def cost(self) -> int:
@@ -159,7 +165,9 @@ def _sampled(
         )
     else:
         rate = batch_size / size
-        batches = int(size // batch_size) + (size % batch_size > 0 and not drop_last)
+        batches = int(size // batch_size)
+        if size % batch_size and not drop_last:
+            batches += 1
     return Epochs(
         users=users, data_size=size, batch_size=batch_size, batches=batches, sample_rate=rate
     )

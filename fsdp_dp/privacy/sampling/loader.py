@@ -10,16 +10,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from fsdp_dp.documents import find_documents
-from fsdp_dp.following.batches import follow
-from fsdp_dp.following.study import Collation
+from fsdp_dp.following.collate.collation import Collation
+from fsdp_dp.following.sources import follow
 from fsdp_dp.following.trace import Origin
 from fsdp_dp.privacy.accounting.ledger import Ledger
 from fsdp_dp.privacy.keys import Key
 from fsdp_dp.privacy.sampling import cuts
+from fsdp_dp.privacy.sampling.batches import Epoch, MicroBatch
 from fsdp_dp.privacy.sampling.empty_batch import empty_batch
 from fsdp_dp.privacy.sampling.lengths import Units
-from fsdp_dp.privacy.sampling.matching import Epoch, MicroBatch
-from fsdp_dp.privacy.sampling.row_order import KeepingOrder, prints_of
+from fsdp_dp.privacy.sampling.row_order import KeepingOrder, row_hashes
 from fsdp_dp.privacy.sampling.samplers import Sampler, Share
 from fsdp_dp.trees import tensors_in
 
@@ -104,7 +104,7 @@ class PrivateLoader(DataLoader[Any]):
         for batch in self.epoch(length=0):  # this loop counts draws, so it cannot stop short
             latest = self._ledger.matcher.waiting[-1]
             draw.append((batch, latest.size))
-            if latest.part + 1 == latest.parts:
+            if latest.ends_draw:
                 yield draw
                 draw = []
 
@@ -131,14 +131,15 @@ class PrivateLoader(DataLoader[Any]):
                     "finish one loop before the next, or set persistent_workers=False"
                 )
             batch = next(loaded) if indices else self._empty_batch()
-            rows = prints_of(batch, len(indices)) if micro_batch.people else None
+            rows = row_hashes(batch, len(indices)) if micro_batch.people else None
             documents = find_documents(tensors_in(batch), len(indices))
             origin = Origin(len(indices), indices, self._collation, documents)
             if self._ledger.follows:
                 batch = follow(batch, origin)
             self._ledger.matcher.hand_out(micro_batch._replace(origin=origin, rows=rows))
             epoch.handed_out += 1
-            epoch.draws_handed_out += micro_batch.part + 1 == micro_batch.parts
+            if micro_batch.ends_draw:
+                epoch.draws_handed_out += 1
             yield batch
         return len(self)
 

@@ -1,58 +1,19 @@
 """Matches the loop's backward passes to the batches that the loader handed out.
 
-Note [Recognising batches]
-Rows that were followed (Note [Following]) name their batch and their examples. Others, such as
-those that went through NumPy or a tokenizer, are known only by their order and number. A wrong
-Poisson draw soon shows by its size. Fixed batches all have one size, so they are believed only
-while the loop reads little ahead.
-
 Whether a step is due depends on the order alone, which is the same on every rank.
 """
 
-import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Collection
-from dataclasses import dataclass
-from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following.trace import Origin
 from fsdp_dp.identity import Identity
+from fsdp_dp.privacy.sampling.batches import MicroBatch
 from fsdp_dp.privacy.sampling.passes import Pass
-from fsdp_dp.privacy.sampling.row_order import Prints, prints_of, reordered
-
-_MOST_AHEAD = 2  # batches; a framework and its user may each prefetch one
-_EMPTY = "the loop seems to skip empty batches, which makes its steps depend on the data"
-
-
-@dataclass(eq=False)
-class Epoch:
-    """One loop over the loader."""
-
-    order: Any  # see `Sampler.choose_order`
-    start: int = 0  # its first batch, if it was resumed
-    paid_at: float = math.inf  # the noise multiplier at which its fixed batches are charged
-    handed_out: int = 0  # micro-batches
-    draws_handed_out: int = 0  # to their last micro-batch
-    trained_on: bool = False
-    exhausted: bool = False
-    closed: bool = False  # exhausted, or left
-
-
-class MicroBatch(NamedTuple):
-    """Part `part` of `parts` of this rank's share of one draw."""
-
-    epoch: Epoch
-    draw: int  # its place in the epoch
-    number: int  # see `Share`
-    part: int
-    parts: int
-    size: int
-    people: tuple[int, ...]  # how many of the examples each has, in order, if they are the unit
-    origin: Origin | None = None
-    rows: Prints | None = None  # if it has people
+from fsdp_dp.privacy.sampling.recognition import Match, match_by_origin, match_by_size, two_passes
+from fsdp_dp.privacy.sampling.row_order import reordered, row_hashes
 
 
 class Step(NamedTuple):
@@ -68,7 +29,7 @@ class Step(NamedTuple):
 
 
 class Matcher:
-    """See Note [Recognising batches]."""
+    """Keeps the batches that wait, and the passes of the step. See Note [Recognising batches]."""
 
     _doubt: str | None  # these three are the coming `Step`'s
     _fault: str | None
@@ -150,7 +111,7 @@ class Matcher:
             if batches and coming.size == batches[0].size and not coming.strays:
                 return batches[0].people
         elif (place := len(self._passes)) < len(self.waiting):
-            batch, rows = self.waiting[place], prints_of(inputs, coming.rows)
+            batch, rows = self.waiting[place], row_hashes(inputs, coming.rows)
             alike = [b for b in self.waiting if any(found in rows for found in b.rows or ())]
             known = place == len(self.waiting) - 1 or not coming.rows or alike == [batch]
             if batch.size == coming.rows and known and not reordered(batch.rows or [], rows):
@@ -196,7 +157,7 @@ class Matcher:
     def refuse_repeat(self, coming: Pass) -> None:
         """Raise if a pass has examples that an earlier one of this step had."""
         if any(map(coming.overlaps, self._passes)):
-            raise _two_passes()
+            raise two_passes()
 
     def note_pass(self, record: Pass) -> None:
         self._passes.append(record)
@@ -209,12 +170,11 @@ class Matcher:
     def settle(self) -> Step | None:
         """Match the passes since the last call, and return the step if one is due."""
         passes = self._passes
-        followed = bool(passes) and all(p.examples is not None for p in passes)
-        if self._untouched_failure() is not None:
-            used = [self.drop_failed_batch()]
-        else:
-            used = self._by_origin(passes) if followed else self._by_size(passes)
-            self.certain = followed
+        match = self._match(passes)
+        used = match.batches
+        self._doubt = match.doubt or self._doubt
+        self._copies += match.copies
+        self._dropped |= match.dropped
         self._passes, self._current, self._failed = [], None, None
         self._earlier_calls = [call for p in passes if p.rows for call in p.calls]
         self._training = any(p.training for p in passes)
@@ -230,7 +190,7 @@ class Matcher:
             if origin is not None:
                 origin.trained = origin.over = True
         self.open += used
-        if used and used[-1].part + 1 < used[-1].parts:
+        if used and not used[-1].ends_draw:
             return None
         dropped, self._dropped = self._dropped, False
         step = Step(
@@ -254,6 +214,20 @@ class Matcher:
             while len(self.waiting) > usual and self.waiting[0].parts == 1:
                 self.waiting.popleft()
 
+    def _match(self, passes: list[Pass]) -> Match:
+        """Take the batches that the passes were over off `waiting`."""
+        if self._untouched_failure() is not None:
+            return Match([self.drop_failed_batch()])
+        followed = bool(passes) and all(p.examples is not None for p in passes)
+        if followed:
+            match = match_by_origin(passes, self.waiting, self.open, self._sampled, self._failed)
+        else:
+            match = match_by_size(
+                passes, self.waiting, self.open, self._sampled, self.latest, self._earlier_calls
+            )
+        self.certain = followed
+        return match
+
     def _are_parts(self, first: Pass, second: Pass) -> bool:
         """Tell whether two passes with no example in common may be over parts of one batch."""
         if first.serves_inputs or first.origins != second.origins:
@@ -269,145 +243,3 @@ class Matcher:
         """Return the next batch, if it has failed and no pass has come of it."""
         is_next = self.waiting and self.waiting[0] is self._failed
         return self._failed if is_next and not self._passes else None
-
-    def _by_origin(self, passes: list[Pass]) -> list[MicroBatch]:
-        """Take the batches that followed passes were over, and all before them, off `waiting`."""
-        counts: Counter[Origin | None] = Counter()
-        for record in passes:
-            counts.update({origin: len(own) for origin, own in record.by_origin().items()})
-        places = [place for place, b in enumerate(self.waiting) if b.origin in counts]
-        taken = list(islice(self.waiting, places[-1] + 1 if places else 0))
-        draws = {(b.epoch, b.draw) for b in (*self.open, *(taken[place] for place in places))}
-        used = [
-            b for b in taken if b.origin in counts or (not b.size and (b.epoch, b.draw) in draws)
-        ]
-        skipped = [b for b in taken if b not in used]
-        if self._sampled and len(draws) > 1:
-            raise _two_draws()
-        split = self.open or any(b.parts > 1 for b in (*taken, *islice(self.waiting, 1)))
-        if split and (
-            not used or any(self._sampled or (b.epoch, b.draw) in draws for b in skipped)
-        ):
-            raise _not_the_next(sum(record.rows for record in passes))
-        for _ in taken:
-            self.waiting.popleft()
-
-        strays = sum(record.strays for record in passes)
-        origins = [origin for record in passes for origin in record.origins]
-        copied = any(origin.left_torch for origin in origins)
-        self._copies += max(len(counts), 1) + (strays if copied else 0)
-        partial = [b for b in used if counts[b.origin] < b.size]
-        self._dropped |= any(b is self._failed for b in partial)
-        if len(places) < len(counts):
-            self._doubt = "its batch was trained on before, or is another loader's"
-        elif strays:
-            self._doubt = "the model got rows that were not made from the loader's batch"
-        elif any(b is not self._failed for b in partial):
-            self._doubt = "the model got only some of the batch's examples"
-        elif skipped and self._sampled:
-            self._doubt = "the loop skipped a batch" if all(b.size for b in skipped) else _EMPTY
-        return used
-
-    def _by_size(self, passes: list[Pass]) -> list[MicroBatch]:
-        """Take the batches that have as many examples as the passes off `waiting`."""
-        used = self._match([record.size for record in passes])
-        if used is None:
-            self._refuse_misuse(passes)
-        elif self._sampled and len({b.number for b in (*self.open, *used)}) > 1:
-            raise _two_draws()
-        self._copies += self._most_copies(passes, matched=used is not None)
-        if used is None:
-            skips = len(self.waiting) > 1 and self.waiting[0].size == 0
-            self._doubt = _EMPTY if skips else "the model's rows are not the loader's next batch"
-            if self.waiting and not self._sampled:
-                self.waiting.popleft()
-            return []
-        for _ in used:
-            self.waiting.popleft()
-        own = {b.origin for b in used}
-        others = any(p.origins and own.isdisjoint(p.origins) for p in passes)
-        if others or any(c in self._earlier_calls for p in passes if p.rows for c in p.calls):
-            self._doubt = "its batch was trained on before, or is not the loader's next"
-        elif (
-            not self._sampled
-            and len(self.waiting) > _MOST_AHEAD
-            and not any(p.origins for p in passes)
-        ):
-            self._doubt = "the loop reads so far ahead that its batches cannot be told apart"
-        return used
-
-    def _match(self, sizes: list[int]) -> list[MicroBatch] | None:
-        first = list(islice(self.waiting, len(sizes) or 1))
-        if sizes and [b.size for b in first] == sizes:
-            return first
-        # The loop may cut or join batches itself, or skip the backward of an empty one.
-        for count, total in enumerate(accumulate(b.size for b in self.waiting), 1):
-            joined = total > first[0].size > 0 and len(self.waiting) - count <= _MOST_AHEAD
-            if total == sum(sizes) and (count == 1 or joined):
-                return list(islice(self.waiting, count))
-            if total > sum(sizes):
-                break
-        if not self._sampled and sizes and not self.open and len(self.waiting) > 1:
-            last, following = islice(self.waiting, 2)
-            if last.epoch is not following.epoch:  # the loop skipped an epoch's short last batch
-                self.waiting.popleft()
-                return self._match(sizes)
-        return None
-
-    def _refuse_misuse(self, passes: list[Pass]) -> None:
-        if not passes:
-            raise RuntimeError(
-                "optimizer.step() has no new gradients to apply; call loss.backward() on the "
-                "model's output before each step"
-            )
-        size, total = self.waiting[0].size if self.waiting else 0, sum(p.size for p in passes)
-        if size and sum(p.size * len(set(p.calls)) for p in passes) == size:
-            raise UnsupportedModelError(
-                "one loss depends on calls of the model that each hold a part of the batch; give "
-                "each call all examples in the same order, or call backward once per call"
-            )
-        if len(passes) > 1 and total > size:
-            if self._sampled and total in accumulate(b.size for b in self.waiting):
-                raise _two_draws()
-            if size and total % size == 0:
-                raise _two_passes()
-        if self.open or (self.waiting and self.waiting[0].parts > 1):
-            raise _not_the_next(total)
-
-    def _most_copies(self, passes: list[Pass], matched: bool) -> int:
-        """Return how many clipped gradients of one example these passes may hold."""
-        copies = len(passes)
-        if len(self.waiting) > 1 and any(len(set(p.calls)) > 1 for p in passes):
-            copies *= 2  # rows of two batches may have been clipped as one
-        if matched or self.latest is None:
-            return copies
-        if any(p.examples is not None for p in passes) and not self.latest.left_torch:
-            return copies  # the others are generated
-        # Every row beyond one for each example may be a copy of the same.
-        size = self.waiting[0].size if self.waiting else self.latest.size
-        copies += sum(max(p.size - max(size, 1), 0) for p in passes)
-        # A row that all examples are packed into is replaced by another, which moves twice as far.
-        return copies + sum(p.size == 1 < size and bool(p.origins) for p in passes)
-
-
-def _not_the_next(rows: int) -> RuntimeError:
-    return RuntimeError(
-        f"the model got {rows} examples, which is not the loader's next micro-batch; where draws "
-        "are split, train on every batch that the loader yields, empty ones too, in order"
-    )
-
-
-def _two_passes() -> RuntimeError:
-    return RuntimeError(
-        "two backward passes over the same examples in one step would count each of them twice; "
-        "add the losses and call backward once. For the gradient by the model's input, use "
-        "torch.autograd.grad"
-    )
-
-
-def _two_draws() -> RuntimeError:
-    return RuntimeError(
-        "one step summed two Poisson draws, which can hold an example twice; call "
-        "optimizer.step() after every backward, and get a larger batch from the loader's "
-        "batch_size with max_physical_batch_size"
-    )

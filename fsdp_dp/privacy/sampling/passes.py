@@ -42,8 +42,10 @@ class Pass:
 
     def by_origin(self) -> dict[Origin, set[int]]:
         """Return the examples of each origin that has some in this pass, or has none at all."""
-        found, start, examples = {}, 0, set(self.examples or ())
-        for origin in self.origins if self.examples is not None else ():
+        if self.examples is None:
+            return {}
+        found, start, examples = {}, 0, set(self.examples)
+        for origin in self.origins:
             own = {number - start for number in examples if 0 <= number - start < origin.size}
             if own or not origin.size:
                 found[origin] = own

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from fsdp_dp.trees import tensors_in
 
-Prints = list[tuple[int, ...]]  # for each tensor that has the examples first, a hash of each row
+RowHashes = list[tuple[int, ...]]  # of each tensor that has the examples first
 
 _VALUES = 4096  # of a row that are read, at most
 
 
-def prints_of(tree: Any, rows: int) -> Prints:
-    """Return what survives a move to another device and a cast, largest tensor first."""
+def row_hashes(tree: Any, rows: int) -> RowHashes:
+    """Return hashes that a cast or a move to another device leaves equal, largest tensor first."""
     tensors = [t for t in tensors_in(tree) if t.shape[:1] == (rows,) and t.layout == torch.strided]
     return [_hashes(t) for t in sorted(tensors, key=Tensor.numel, reverse=True) if t.numel()]
 
 
-def reordered(before: Prints, after: Prints) -> bool:
+def reordered(before: RowHashes, after: RowHashes) -> bool:
     """Tell whether a tensor of `after` has the rows of one of `before`, in another order."""
     return any(
         later not in before and sorted(later) == sorted(earlier)
@@ -35,9 +35,9 @@ class KeepingOrder:
         self._collate = collate
 
     def __call__(self, examples: list[Any]) -> Any:
-        backwards = prints_of(self._collate(examples[::-1]), len(examples))[:1]
+        backwards = row_hashes(self._collate(examples[::-1]), len(examples))[:1]
         batch = self._collate(examples)
-        if reordered([rows[::-1] for rows in backwards], prints_of(batch, len(examples))[:1]):
+        if reordered([rows[::-1] for rows in backwards], row_hashes(batch, len(examples))[:1]):
             raise ValueError(
                 "the loader's collate_fn reorders the examples, so the engine cannot tell whose "
                 "rows they are; with user_ids, keep their order"

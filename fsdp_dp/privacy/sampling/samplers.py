@@ -71,12 +71,11 @@ class PoissonSampler:
         return Share(deal[rank], largest, number, smallest, deal)
 
     def _draw(self, number: int) -> np.ndarray:
-        rate, bands = self._epochs.sample_rate, self._epochs.bands
-        assert rate is not None
+        rate = self._epochs.rate_in_group
         if self._groups is None:
             return draw(self._key, number, self._epochs.data_size, rate)
-        group = self._groups[number % bands]
-        return group[draw(self._key, number, len(group), min(bands * rate, 1.0))]
+        group = self._groups[number % len(self._groups)]
+        return group[draw(self._key, number, len(group), rate)]
 
     def _units(self, drawn: np.ndarray, number: int) -> Units:
         users = self._epochs.users
@@ -103,7 +102,8 @@ class FixedSampler:
         if isinstance(order, np.ndarray):
             indices = map(int, order)
         elif isinstance(indices, DistributedSampler):
-            indices.set_epoch(number := order)
+            number = order
+            indices.set_epoch(number)
         batches = BatchSampler(indices, self._batcher.batch_size, self._batcher.drop_last)
         return (
             Share([[i] for i in batch], len(batch), number, len(batch))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import flex_attention as flex
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fsdp_dp import UnsupportedModelError, torch_compat
 from tests.support import compiling, reference
@@ -60,6 +60,15 @@ def inner_checkpoint(m, x):
     return checkpoint(plain, m, x, use_reentrant=False) + x
 
 
+SAVING_PRODUCTS = functools.partial(
+    create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+)
+
+
+def selective_checkpoint(m, x):
+    return checkpoint(plain, m, x, use_reentrant=False, context_fn=SAVING_PRODUCTS) + x
+
+
 def in_python(m, x):
     a, b = x.unflatten(2, (2, -1)).split(1, 2)
     x = torch.cat([1 - a, 2 / (b**2 + 1)], 2).flatten(2)
@@ -84,6 +93,7 @@ COMPILED = {
     "a graph break": (broken_in_two, {}),
     "writes in place": (in_place, {}),
     "a checkpoint": (inner_checkpoint, {}),
+    "a selective checkpoint": (selective_checkpoint, {}),
     "torch's attention": (
         lambda m, x: plain(m, m.layer(x)),
         {"layer": lambda: nn.TransformerEncoderLayer(WIDTH, 2, 8, dropout=0, batch_first=True)},

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsdp_dp.following.collate import Layout
+from fsdp_dp.following.collate.findings import RecordLayout
 
 RECORDS = 6  # in a trial batch
 _MOST_CHOICES = 64  # of layouts for the whole batch
@@ -22,12 +22,12 @@ Column = list[bytes]  # a hash of each record's part of a field
 class Comparison(NamedTuple):
     """What changed when one record was replaced."""
 
-    columns: dict[tuple[int, Layout], tuple[Column, Column]]  # of the fields that changed
+    columns: dict[tuple[int, RecordLayout], tuple[Column, Column]]  # of the fields that changed
     resized: set[int]  # the fields that could not be compared
     shared: set[int]  # those that changed, and have no entry for each record
     orders: set[int]  # those that hold the order of the records
 
-    def mixes(self, layouts: dict[int, Layout]) -> bool:
+    def mixes(self, layouts: dict[int, RecordLayout]) -> bool:
         """Tell whether the second batch lacks several records of the first, in whichever order."""
         columns = [self.columns[way] for way in layouts.items() if way in self.columns]
         if not columns:
@@ -36,11 +36,11 @@ class Comparison(NamedTuple):
         return (before - after).total() > 1
 
 
-def compare(before: Fields, after: Fields, layouts: dict[int, Layout]) -> Comparison:
+def compare(before: Fields, after: Fields, layouts: dict[int, RecordLayout]) -> Comparison:
     found = Comparison({}, set(), set(), set())
     for field, (old, new) in enumerate(zip(before, after, strict=True)):
         if isinstance(old, list) or isinstance(new, list):
-            found.columns[field, Layout()] = _by_entry(old), _by_entry(new)
+            found.columns[field, RecordLayout()] = _by_entry(old), _by_entry(new)
         elif old.shape != new.shape:
             found.resized.add(field)
         elif digest([old]) == digest([new]):
@@ -59,15 +59,15 @@ def compare(before: Fields, after: Fields, layouts: dict[int, Layout]) -> Compar
 
 
 def best_layouts(
-    comparisons: Sequence[Comparison], layouts: dict[int, Layout], unsteady: set[int]
-) -> dict[int, Layout]:
+    comparisons: Sequence[Comparison], layouts: dict[int, RecordLayout], unsteady: set[int]
+) -> dict[int, RecordLayout]:
     """Return the layouts under which the fewest comparisons show mixing.
 
     Fields that fit either way, as masks and labels may, follow those that fit only one. If there
     are none, an `unsteady` field that has several rows for each record gets no layout.
     """
 
-    def misfits(choice: dict[int, Layout]) -> int:
+    def misfits(choice: dict[int, RecordLayout]) -> int:
         steady = {field: way for field, way in choice.items() if field not in unsteady}
         return sum(comparison.mixes(steady) for comparison in comparisons)
 
@@ -97,11 +97,11 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
     return values.view(torch.uint8).numpy() if values.numel() else np.zeros(0, np.uint8)
 
 
-def _ways(layout: Layout) -> list[Layout]:
+def _ways(layout: RecordLayout) -> list[RecordLayout]:
     return [layout] if layout.rows == 1 else [layout, layout._replace(interleaved=True)]
 
 
-def _by_row(tensor: Tensor, layout: Layout) -> Column:
+def _by_row(tensor: Tensor, layout: RecordLayout) -> Column:
     parts = _bytes_of(layout.by_record(tensor)).reshape(RECORDS, -1)
     return [hashlib.sha256(part).digest() for part in parts]
 

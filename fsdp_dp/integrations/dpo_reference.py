@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fsdp_dp.errors import UnsupportedModelError
 from fsdp_dp.following import tensor as following
-from fsdp_dp.integrations import preferences
+from fsdp_dp.integrations import dpo_losses
 from fsdp_dp.integrations.trainer_chunks import TrainerChunks
 
 _NOT_FOR_THE_MODEL = ("completion_mask", "ref_chosen_logps", "ref_rejected_logps")
@@ -38,9 +38,9 @@ class Reference:
         """
         rows = len(following.plain(batch["input_ids"]))
         labels, inputs = labels_and_inputs(following.stripped(batch) if rows else stand_in())
-        with torch.no_grad(), self._as_it_began():
+        with torch.no_grad(), self._initial_model():
             tokens = self._chunks.by_token(labels, inputs)
-        found = -preferences.answer_losses(tokens.losses, tokens.counted, self._tail_weight)[:rows]
+        found = -dpo_losses.answer_losses(tokens.losses, tokens.counted, self._tail_weight)[:rows]
         if following.holds_records(batch):  # so that the loop's checks move it with its pair
             with torch.no_grad():
                 following.mark_result(node := following.row_wise(dict(batch)), found)
@@ -60,7 +60,7 @@ class Reference:
             )
 
     @contextlib.contextmanager
-    def _as_it_began(self) -> Iterator[None]:
+    def _initial_model(self) -> Iterator[None]:
         if not self._under_adapters:
             yield
             return

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from fsdp_dp.following import generators
-from fsdp_dp.following.replay import leaves_of
-from fsdp_dp.trees import children, tensors_in
+from fsdp_dp.trees import children, leaves_of, tensors_in
 
 
 class Batch(NamedTuple):
@@ -20,7 +19,7 @@ class Batch(NamedTuple):
     drawn: bytes  # the generators' state, if they have moved
 
 
-class Batching:
+class BatchMaker:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
         self.dataset, self.collate = dataset, collate
         self.generators = generators.used_by(collate, dataset)
@@ -31,15 +30,19 @@ class Batching:
         by_record = not fetches_batches(self.dataset)
         if by_record and (new := [index for index in indices if index not in self._records]):
             generators.seed(self.generators, seed + len(self._records))
-            self._records |= {index: _own_copy(self.dataset[index]) for index in dict.fromkeys(new)}
+            self._records |= {
+                index: copy_of_record(self.dataset[index]) for index in dict.fromkeys(new)
+            }
         generators.seed(self.generators, seed)
         if seed not in self._starts:
             self._starts[seed] = generators.digest(self.generators)
         if by_record:
-            tree = self.collate([_own_copy(self._records[index]) for index in indices])
+            tree = self.collate([copy_of_record(self._records[index]) for index in indices])
         else:
             records = self.dataset.__getitems__(list(indices))
-            tree = self.collate(list(map(_own_copy, records)) if type(records) is list else records)
+            tree = self.collate(
+                list(map(copy_of_record, records)) if type(records) is list else records
+            )
         end = generators.digest(self.generators)
         leaves = [tensor.detach().cpu() for tensor in (*tensors_in(tree), *_arrays_in(tree))]
         return Batch(tree, leaves, b"" if end == self._starts[seed] else end)
@@ -72,9 +75,9 @@ def _arrays_in(tree: Any) -> list[Tensor]:
     return [torch.tensor(array.copy()) for array in arrays if array.dtype.kind in "fiub"]
 
 
-def _own_copy(record: Any) -> Any:
-    """Return a copy that a collate function may pop from or write to."""
+def copy_of_record(record: Any) -> Any:
+    """Return a copy that a collate function may change, without the storage around a view."""
     try:
-        return copy.deepcopy(record, {id(t): t.clone() for t in tensors_in(record)})
+        return copy.deepcopy(record, {id(t): t.detach().clone() for t in tensors_in(record)})
     except TypeError:  # it holds a file or the like
         return copy.copy(record)

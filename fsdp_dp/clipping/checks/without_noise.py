@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.forward.operations import named
 from fsdp_dp.clipping.forward.replay import WithoutDropout
+from fsdp_dp.operations import named
 from fsdp_dp.random_state import RandomState
 
 _GAUSSIAN = named("randn randn_like normal_")

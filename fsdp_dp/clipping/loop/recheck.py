@@ -11,16 +11,16 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from fsdp_dp.following.collate import Layout
-from fsdp_dp.following.replay import leaves_of
+from fsdp_dp.following.collate.findings import RecordLayout
 from fsdp_dp.following.trace import Node, Origin
+from fsdp_dp.trees import leaves_of
 
 _COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
 _MOST_FLOATS, _MOST_VALUES = 2**16, 8
 _LENGTHS = -1  # in place of a tensor's: those of a packed row's documents
 
 
-class Variety:
+class RecheckTrigger:
     def __init__(self) -> None:
         # None stands for any difference between the rows.
         self._values: list[float | None] = [None]
@@ -40,23 +40,26 @@ class Variety:
         for origin in origins:
             self._look(origin)
 
-    def grows_with(self, origin: Origin) -> bool:
+    def is_set_off_by(self, origin: Origin) -> bool:
+        """Tell whether this batch shows a difference that none has shown before."""
         if origin.number == self._latest:
             return False
         self._latest = origin.number
         return self._look(origin)
 
     def _look(self, origin: Origin) -> bool:
+        if origin.size < 2:
+            return False
         before = len(self._seen)
         if origin.documents and len(set(origin.documents.lengths)) > 1:
             self._seen.add((_LENGTHS, None))
-        for node in filter(None, (source() for source in origin.sources if origin.size > 1)):
+        for node in filter(None, (source() for source in origin.sources)):
             unseen = [value for value in self._values if (node.leaf, value) not in self._seen]
             (tensor,), layout = node.values, origin.collation.findings.layout_of(node.leaf)
             readable = tensor.is_cpu and tensor.dtype != torch.bfloat16
             documents = origin.documents if unseen and readable and tensor.dim() == 2 else None
             if documents and documents.axes_of(tensor.shape):
-                tensor, layout = documents.by_document(tensor), Layout()
+                tensor, layout = documents.by_document(tensor), RecordLayout()
             if not (unseen and readable and layout and layout.fits(tensor, origin.size)):
                 continue
             if tensor.is_floating_point() and tensor.numel() > _MOST_FLOATS:

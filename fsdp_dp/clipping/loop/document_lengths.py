@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.checks.changes import relative_change
-from fsdp_dp.clipping.checks.mixing import rounding_allowed
+from fsdp_dp.clipping.checks.tolerances import relative_change, rounding_allowed
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.loss import Loss, OutputGradients, sketch_of_row
 from fsdp_dp.documents import Documents
 from fsdp_dp.following import operations as ops
 from fsdp_dp.following.lines import quoted
-from fsdp_dp.following.replay import Replay, leaves_of, map_leaves
+from fsdp_dp.following.replay import Replay
 from fsdp_dp.following.trace import Node
-from fsdp_dp.precision.dtypes import HALF
+from fsdp_dp.trees import leaves_of, map_leaves
 
 
 def check(loss: Loss) -> tuple[str | None, bool]:
@@ -40,13 +39,13 @@ def check(loss: Loss) -> tuple[str | None, bool]:
     first, last = (_Repacked(loss, documents, [short] * count, row).gradients() for row in rows)
     if first is None or last is None:
         return None, False
-    half = any(result.dtype in HALF for node in real.nodes for result in node.results)
+    allowed = rounding_allowed(real.half).other_kernels
     for own, at_the_start, at_the_end in zip(before, first, last, strict=True):
         for moved in (at_the_start[0], at_the_end[-1]):
             # One label more is little in a long document, but its token had no gradient.
             same_labels = own[short].any(-1).equal(moved.any(-1))
-            if not same_labels or relative_change(own[short], moved) > rounding_allowed(half)[1]:
-                lines = [node.line for node in real.nodes[::-1] if node not in real.stops]
+            if not same_labels or relative_change(own[short], moved) > allowed:
+                lines = [node.line for node in reversed(real.inner)]
                 return faults.LOSS_CROSSES_BORDERS + quoted(lines, most=2), True
     return None, True
 
@@ -61,18 +60,15 @@ class _Repacked(Replay):
         self._loss, self._real, self._order = loss, documents, order
         self._documents = Documents(lengths)
         self._gradients = OutputGradients(loss)
-        origins = loss.value.node.origins
-        size_was_read = not origins or any(origin.size_was_read for origin in origins)
         # The shift of the labels takes one token off. Factors are left to the reduction's check.
-        self._sizes = {documents.tokens - n: self._documents.tokens - n for n in (0, 1)}
-        self._sizes = self._sizes if size_was_read else {}
+        shifts = (0, 1) if loss.may_hold_sizes else ()
+        self._sizes = {documents.tokens - n: self._documents.tokens - n for n in shifts}
 
     def can_move_borders(self) -> bool:
         """Tell whether Python holds no border, and no other size passes for the row's length."""
         if any(origin.left_torch for origin in self._loss.value.node.origins):
             return False
-        inner = [node.arguments for node in self.nodes if node not in self.stops]
-        ends = {leaf.stop for leaf in leaves_of(inner) if isinstance(leaf, slice)}
+        ends = {leaf.stop for leaf in leaves_of(self.arguments) if isinstance(leaf, slice)}
         if not ends.isdisjoint(set(self._real.edges[1:-1]) - {1}):
             return False
         outputs = [call.results[slot] for call, own in self._loss.calls.items() for slot in own]

@@ -13,11 +13,18 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fsdp_dp.documents import find_documents
-from fsdp_dp.following.batching import Batch, Batching, fetches_batches, listed
-from fsdp_dp.following.collate import Findings, Layout, Padded, Shapes, may_index
-from fsdp_dp.following.comparisons import RECORDS, Comparison, Fields, best_layouts, compare, digest
+from fsdp_dp.following.collate.batch_maker import Batch, BatchMaker, fetches_batches, listed
+from fsdp_dp.following.collate.comparisons import (
+    RECORDS,
+    Comparison,
+    Fields,
+    best_layouts,
+    compare,
+    digest,
+)
+from fsdp_dp.following.collate.findings import Findings, Padded, RecordLayout, Shapes, may_index
 from fsdp_dp.following.lines import quoted
-from fsdp_dp.following.replay import leaves_of
+from fsdp_dp.trees import leaves_of
 
 _OF_THE_BATCH, _OF_THE_REST = 48, 8  # records that are looked at
 _SEEDS = 12  # for a function that draws random numbers, and may mix only now and then
@@ -39,20 +46,21 @@ class _UnknownFields(Exception):
     """A batch's tensors cannot be told apart, as their number depends on what the records hold."""
 
 
-def study(batching: Batching, indices: Sequence[int], shapes: Shapes, number: int) -> Findings:
+def study(maker: BatchMaker, indices: Sequence[int], shapes: Shapes, number: int) -> Findings:
     """Try records of the batch with these `indices` and `shapes`, under seeds of this `number`."""
     try:
         seed = number * _SEEDS_TO_REFUSE
-        packs = find_documents(batching.make([[*indices, 0][0]] * 2, seed).leaves, 2)
-        return (_PackStudy if packs else _Study)(batching, indices, seed).findings(shapes)
+        first = indices[0] if len(indices) else 0
+        packs = find_documents(maker.make([first, first], seed).leaves, 2)
+        return (_PackStudy if packs else _Study)(maker, indices, seed).findings(shapes)
     except _UnknownFields:
         return Findings({}, has_gaps=True)
 
 
 class _Study:
-    def __init__(self, batching: Batching, indices: Sequence[int], first_seed: int) -> None:
-        self._batching, self._indices, self._first_seed = batching, indices, first_seed
-        size = len(batching.dataset)
+    def __init__(self, maker: BatchMaker, indices: Sequence[int], first_seed: int) -> None:
+        self._maker, self._indices, self._first_seed = maker, indices, first_seed
+        size = len(maker.dataset)
         others = (number * size // _OF_THE_REST for number in range(_OF_THE_REST))
         self._chosen = list(dict.fromkeys([*indices[:_OF_THE_BATCH], *others]))
         two, four = (self._make(self._chosen[:1] * copies) for copies in (2, 4))
@@ -62,13 +70,14 @@ class _Study:
         self._four = self._fields(four, 4)
         self._twice: dict[int, list[list[torch.Size]]] = {}  # the shapes in each field, by record
         self._sizes: dict[int, int] = {}
-        self._prints: dict[int, bytes] = {}
+        self._digests: dict[int, bytes] = {}
         for index in self._chosen:
             self._measure(index)
         self._trials: list[_Trial] = []
         self._seeds = 0  # that were tried
         self._unsteady: set[int] = set()  # the fields that do not repeat under a seed
-        self._draws = self._sorts = False
+        self._draws = False  # whether it draws random numbers
+        self._sorts = False  # whether it does, and gives the same batch in any order
 
     def findings(self, shapes: Shapes) -> Findings:
         explained = self._explains(shapes)
@@ -105,7 +114,7 @@ class _Study:
     def _may_pad(self) -> bool:
         return not any(self._listed) and len(set(self._sizes.values())) > 1
 
-    def _shared_rows(self, layouts: dict[int, Layout]) -> frozenset[int]:
+    def _shared_rows(self, layouts: dict[int, RecordLayout]) -> frozenset[int]:
         """Return the fields whose rows are not counted by record, and of which two change one."""
         records, spare = self._chosen[:-1], self._chosen[-1]
         fields = [
@@ -131,13 +140,13 @@ class _Study:
                     found.add(field)
         return frozenset(found)
 
-    def _layouts(self) -> tuple[dict[int, Layout], bool]:
+    def _layouts(self) -> tuple[dict[int, RecordLayout], bool]:
         """Return the layouts, and whether the size of a record's part depends on what it holds."""
         layouts, ragged, counts = {}, False, []
         for field, four in enumerate(self._four):
             shapes = [twice[field] for twice in self._twice.values()]
             if isinstance(four, list):
-                layouts[field] = Layout()
+                layouts[field] = RecordLayout()
                 ragged |= any(own != shapes[0] for own in shapes)
                 continue
             (two,) = shapes[0]
@@ -146,7 +155,7 @@ class _Study:
                 if any(own[axis] != two[axis] for (own,) in shapes):
                     ragged = True
                 else:
-                    layouts[field] = Layout(axis, two[axis] // 2)
+                    layouts[field] = RecordLayout(axis, two[axis] // 2)
             if may_index(four):
                 counts.append(field)
         return {f: way for f, way in layouts.items() if not (ragged and f in counts)}, ragged
@@ -163,10 +172,10 @@ class _Study:
             if self._sizes[index] != self._sizes[self._chosen[0]]:
                 self._chosen.append(index)
                 return True
-            self._batching.forget(index)
+            self._maker.forget(index)
         return False
 
-    def _try(self, layouts: dict[int, Layout], seeds: int) -> None:
+    def _try(self, layouts: dict[int, RecordLayout], seeds: int) -> None:
         """Replace one record after another, under so many `seeds` if numbers are drawn."""
         chosen, long = self._chosen, max(self._chosen, key=self._sizes.__getitem__)
         while self._seeds < seeds and (self._draws or not self._seeds):
@@ -176,7 +185,7 @@ class _Study:
             before = self._make(batch, seed)
             self._draws |= bool(before.drawn)
             self._note_unsteady(before, self._make(batch, seed))
-            if before.drawn and self._prints[batch[1]] != self._prints[batch[2]]:
+            if before.drawn and self._digests[batch[1]] != self._digests[batch[2]]:
                 swapped = self._make([batch[0], batch[2], batch[1], *batch[3:]], seed)
                 self._sorts |= digest(before.leaves) == digest(swapped.leaves)
             for place in range(RECORDS):
@@ -190,9 +199,11 @@ class _Study:
         """Return a record to put in this one's place. A copy of it would show nothing."""
         start = (self._chosen.index(index) + RECORDS // 2) % len(self._chosen)
         others = self._chosen[start:] + self._chosen[:start]
-        return next((n for n in others if self._prints[n] != self._prints[index]), others[0])
+        return next((n for n in others if self._digests[n] != self._digests[index]), others[0])
 
-    def _judge(self, layouts: dict[int, Layout]) -> tuple[dict[int, Layout], list[_Trial]]:
+    def _judge(
+        self, layouts: dict[int, RecordLayout]
+    ) -> tuple[dict[int, RecordLayout], list[_Trial]]:
         """Return the best layouts, and the trials in which other records changed."""
         orders = {field for trial in self._trials for field in trial.change.orders}
         layouts = {field: layout for field, layout in layouts.items() if field not in orders}
@@ -201,7 +212,7 @@ class _Study:
         steady = {field: way for field, way in chosen.items() if field not in self._unsteady}
         return chosen, [trial for trial in self._trials if trial.change.mixes(steady)]
 
-    def _repeats(self, trial: _Trial, layouts: dict[int, Layout]) -> bool:
+    def _repeats(self, trial: _Trial, layouts: dict[int, RecordLayout]) -> bool:
         """Tell whether a trial always comes out the same, but for the known unsteady fields."""
         known, first = len(self._unsteady), trial.change.columns
         for _ in range(_REPEATS_TO_REFUSE):
@@ -261,14 +272,14 @@ class _Study:
     def _measure(self, index: int) -> None:
         batch = self._make([index] * 2)
         self._twice[index] = [[t.shape for t in _all(field)] for field in self._fields(batch, 2)]
-        self._sizes[index], self._prints[index] = _size(batch.leaves), digest(batch.leaves)
+        self._sizes[index], self._digests[index] = _size(batch.leaves), digest(batch.leaves)
 
     def _note_unsteady(self, first: Batch, second: Batch) -> None:
         pairs = enumerate(zip(self._fields(first), self._fields(second), strict=True))
         self._unsteady |= {field for field, (a, b) in pairs if digest(_all(a)) != digest(_all(b))}
 
     def _make(self, indices: Sequence[int], seed: int = 0) -> Batch:
-        return self._batching.make(indices, self._first_seed + seed)
+        return self._maker.make(indices, self._first_seed + seed)
 
     def _fields(self, batch: Batch, records: int = RECORDS) -> Fields:
         if len(batch.leaves) != sum(each * records or 1 for each in self._listed):
@@ -280,10 +291,10 @@ class _Study:
         ]
 
     def _fault(self) -> str:
-        who, function = "the loader's collate_fn", self._batching.collate
+        who, function = "the loader's collate_fn", self._maker.collate
         if function is default_collate:
-            who, function = "the data set's __getitems__", self._batching.dataset.__getitems__
-        elif fetches_batches(self._batching.dataset):
+            who, function = "the data set's __getitems__", self._maker.dataset.__getitems__
+        elif fetches_batches(self._maker.dataset):
             who = f"the data set's __getitems__ or {who}"
         function = inspect.unwrap(getattr(function, "func", function))
         code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
@@ -313,14 +324,14 @@ class _PackStudy(_Study):
     def _explains(self, shapes: Shapes) -> bool:
         return True
 
-    def _shared_rows(self, layouts: dict[int, Layout]) -> frozenset[int]:
+    def _shared_rows(self, layouts: dict[int, RecordLayout]) -> frozenset[int]:
         return frozenset()
 
-    def _layouts(self) -> tuple[dict[int, Layout], bool]:
+    def _layouts(self) -> tuple[dict[int, RecordLayout], bool]:
         layouts = {}
         for field, four in enumerate(self._four):
             if isinstance(four, list) or four.shape[:1] == (4,):
-                layouts[field] = Layout()
+                layouts[field] = RecordLayout()
         return layouts, False
 
     def _reorders(self) -> bool:

@@ -6,21 +6,21 @@ as it is padded beside a long one, and cut to the width that it has alone.
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fsdp_dp.clipping.checks import padding
-from fsdp_dp.clipping.checks.mixing import rounding_allowed
-from fsdp_dp.clipping.checks.noise import WithoutNoise
+from fsdp_dp.clipping.checks.padding import compare
+from fsdp_dp.clipping.checks.tolerances import rounding_allowed
+from fsdp_dp.clipping.checks.without_noise import WithoutNoise
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder
 from fsdp_dp.clipping.forward.replay import WithoutDropout
 from fsdp_dp.clipping.loop import faults
 from fsdp_dp.clipping.loop.loss import Loss, OutputGradients
-from fsdp_dp.clipping.loop.resizing import Resizing, Variants, holds_lengths
+from fsdp_dp.clipping.loop.resizing import PaddedAndBare, ResizingReplay, holds_lengths, unpadded
 from fsdp_dp.following.lines import quoted
 from fsdp_dp.following.replay import refs_in
 from fsdp_dp.following.trace import Node, upstream
@@ -29,10 +29,10 @@ from fsdp_dp.precision.dtypes import HALF, widen
 Outputs = list[Tensor]  # the first row and the last, of each output that the loss uses
 
 
-class WidthCheck:
+class PaddingCheck:
     """`run_model` comes before the model's backward, and `run_loss` after it."""
 
-    def __init__(self, loss: Loss, variants: Variants, arguments: Mapping[Node, Any]) -> None:
+    def __init__(self, loss: Loss, variants: PaddedAndBare, arguments: Mapping[Node, Any]) -> None:
         self._loss, self._variants, self._arguments = loss, variants, arguments
         self._outputs: dict[Node, tuple[Outputs, list[torch.Size], list[torch.Size]]] = {}
         self._on_the_left = variants.on_the_left
@@ -40,14 +40,14 @@ class WidthCheck:
         self.is_idle = False  # whether they gave none, as to a record with no label
 
     @classmethod
-    def prepare(cls, loss: Loss, attempt: int) -> "WidthCheck | None":
+    def prepare(cls, loss: Loss, attempt: int) -> "PaddingCheck | None":
         """Return the check, if the batch is padded and the loop can be run at other widths."""
-        if (variants := Variants.of(loss, attempt)) is None:
+        if (variants := PaddedAndBare.of(loss, attempt)) is None:
             return None
         arguments: dict[Node, list[Any]] = {call: [] for call in loss.calls}
         for call in loss.calls:
             for bare in (False, True):
-                replay = Resizing(refs_in(call.arguments), call.operands, (), variants, bare)
+                replay = ResizingReplay(refs_in(call.arguments), call.operands, (), variants, bare)
                 with WithoutDropout():
                     values = replay.run(differentiable=False)
                 if replay.lost or replay.drew:
@@ -80,10 +80,10 @@ class WidthCheck:
         self._outputs[node] = runs[0], shapes[0], shapes[1]
         half = not {call.recording.autocast, *call.dtypes}.isdisjoint(HALF)
         for padded, bare in zip(*runs, strict=True):
-            cut = self._cut(padded, bare.shape)
+            cut = unpadded(padded, bare.shape, self._on_the_left)
             if cut is None or not random[0].equals(random[1]) or not bare.isfinite().all():
                 continue
-            if padding.compare(bare[None], cut[None], cut[None], half).sees_padding:
+            if compare(bare[None], cut[None], cut[None], half).sees_padding:
                 return faults.MODEL_SEES_PADDING + quoted([node.line])
         return None
 
@@ -106,14 +106,14 @@ class WidthCheck:
             del gradients
         self.is_idle = not any(gradient.any() for run in runs for gradient in run)
         self.complete = not self.is_idle
-        half = any(r.dtype in HALF for node in replay.nodes for r in node.results)
+        allowed = rounding_allowed(replay.half).other_kernels
         for padded, bare_gradient in zip(*runs, strict=True):
-            if (cut := self._cut(padded, bare_gradient.shape)) is None:
+            if (cut := unpadded(padded, bare_gradient.shape, self._on_the_left)) is None:
                 continue
             size = padded.norm()
             cut -= bare_gradient
-            if padded.norm() > rounding_allowed(half)[1] * size:
-                lines = [node.line for node in replay.nodes[::-1] if node not in replay.stops]
+            if padded.norm() > allowed * size:
+                lines = [node.line for node in reversed(replay.inner)]
                 return faults.LOSS_SEES_PADDING + quoted(lines, most=2)
         return None
 
@@ -122,23 +122,17 @@ class WidthCheck:
         rows, found = self._loss.rows, []
         for padded, *shapes in zip(*self._outputs[node], strict=True):
             shape = shapes[bare]
-            row = self._cut(padded[:1], (1, shape[0] // rows, *shape[1:]))
+            row = unpadded(padded[:1], (1, shape[0] // rows, *shape[1:]), self._on_the_left)
             if row is None:
                 raise LookupError("the output shrinks with the padding")
             found.append(row.expand(rows, *row.shape[1:]).reshape(shape))
         return found
 
-    def _cut(self, padded: Tensor, shape: Sequence[int]) -> Tensor | None:
-        if padded.dim() != len(shape) or any(map(int.__lt__, padded.shape, shape)):
-            return None
-        for axis, size in enumerate(shape):
-            start = padded.shape[axis] - size if self._on_the_left else 0
-            padded = padded.narrow(axis, start, size)
-        return padded
 
-
-class _GivenOutputs(Resizing):
-    def __init__(self, check: WidthCheck, loss: Loss, variants: Variants, bare: bool) -> None:
+class _GivenOutputs(ResizingReplay):
+    def __init__(
+        self, check: PaddingCheck, loss: Loss, variants: PaddedAndBare, bare: bool
+    ) -> None:
         super().__init__([loss.value], (), list(loss.calls), variants, bare)
         self.gradients, self._check, self._loss = OutputGradients(loss), check, loss
 
@@ -149,7 +143,7 @@ class _GivenOutputs(Resizing):
         return self.gradients.attach(node, list(map(given.get, range(len(node.results)))))
 
 
-def idle(recorder: ForwardRecorder, call: Call) -> None:
+def run_in_lockstep(recorder: ForwardRecorder, call: Call) -> None:
     """Call the model as often as `run_model` does on another shard."""
     for _ in range(2):
         recorder.replay(call)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fsdp_dp.clipping.checks.borders import crosses_borders
-from fsdp_dp.clipping.checks.changes import relative_change
-from fsdp_dp.clipping.checks.noise import WithoutNoise
+from fsdp_dp.clipping.checks.tolerances import relative_change
+from fsdp_dp.clipping.checks.without_noise import WithoutNoise
 from fsdp_dp.clipping.forward.call import Call
 from fsdp_dp.clipping.forward.own_loss import OwnLoss, divided_by_an_argument
 from fsdp_dp.clipping.forward.recorder import ForwardRecorder, Replayed
@@ -19,7 +19,7 @@ from fsdp_dp.clipping.forward.replay import Recording
 from fsdp_dp.errors import UnsupportedModelError
 
 
-class AloneCheck:
+class SingleExampleCheck:
     """The check of one call. A relative difference of up to `allowed` is put down to rounding."""
 
     def __init__(self, recorder: ForwardRecorder, call: Call, allowed: float) -> None:
@@ -49,8 +49,10 @@ class AloneCheck:
             runs[n] = run.own_losses
             errors.append(self._judge_document(whole, run, own))
         del whole, run
+        if call.examples < 2:  # so the batch's loss is that of its example alone
+            used = []
         call.has_gaps = bool(call.documents) and self._drew
-        for index in used if call.examples > 1 else ():
+        for index in used:
             alone = {picked[n]: run[index] for n, run in runs.items() if index in run}
             errors.append(self._judge(call.own_losses[index], together.get(index), alone))
             call.samples[index] = call.own_losses[index].losses()

@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from fsdp_dp import torch_compat
-from fsdp_dp.following import generators, isolation, trials
-from fsdp_dp.following.batching import Batching, fetches_batches
-from fsdp_dp.following.collate import Findings, Shapes, Widths
+from fsdp_dp.following import generators, isolation
+from fsdp_dp.following.collate import trials
+from fsdp_dp.following.collate.batch_maker import BatchMaker, fetches_batches
+from fsdp_dp.following.collate.findings import Findings, Shapes, Widths
 from fsdp_dp.following.tensor import paused
 from fsdp_dp.following.trace import Origin
 
@@ -20,7 +21,7 @@ _SECONDS = 60  # for a study in a child, unless the loader's timeout is longer
 _SHORTEST_EPOCH = 16  # steps. Shorter ones share a study
 _MOST_WIDTHS = 8  # that get a study of their own
 
-_Study = Callable[[Batching], Findings]
+_Study = Callable[[BatchMaker], Findings]
 
 
 class Collation:
@@ -100,8 +101,10 @@ class Collation:
         except OSError as error:
             if self._forks_workers():  # which would inherit any file that a trial opens here
                 raise
-            self._forks = not isinstance(error, TimeoutError)
-        findings, self._forks = self._on_copies(study), False
+            if isinstance(error, TimeoutError):  # not worth waiting for again
+                self._forks = False
+        findings = self._on_copies(study)
+        self._forks = False  # as copies work, the fault was the fork's
         return findings
 
     def _as_a_worker(self, study: _Study) -> Findings:
@@ -111,12 +114,12 @@ class Collation:
             torch_compat.act_as_worker(self._dataset, self._loader.num_workers)
             if self._loader.worker_init_fn is not None:
                 self._loader.worker_init_fn(0)
-        return study(Batching(self._dataset, self._collate))
+        return study(BatchMaker(self._dataset, self._collate))
 
     def _on_copies(self, study: _Study) -> Findings:
-        batching = Batching(*isolation.copies(self._dataset, self._collate))
-        with generators.kept(batching.generators), warnings.catch_warnings(action="ignore"):
-            return study(batching)
+        maker = BatchMaker(*isolation.copies(self._dataset, self._collate))
+        with generators.kept(maker.generators), warnings.catch_warnings(action="ignore"):
+            return study(maker)
 
     def _forks_workers(self) -> bool:
         context = self._loader.multiprocessing_context or multiprocessing

@@ -10,7 +10,7 @@ Shapes = Mapping[int, Sequence[int]]  # of a batch's tensors, by their places
 Widths = set[tuple[int, tuple[float, ...]]]
 
 
-class Layout(NamedTuple):
+class RecordLayout(NamedTuple):
     """Each record has `rows` entries on `axis`: together (0 0 1 1) or `interleaved` (0 1 0 1)."""
 
     axis: int = 0
@@ -41,7 +41,8 @@ class Findings(NamedTuple):
     fields and leaves have the same numbers.
     """
 
-    layouts: dict[int, Layout] | None = None  # of fields. By default, a row each on the first axis
+    # Of the fields. By default, each record has one row on the first axis.
+    layouts: dict[int, RecordLayout] | None = None
     statistics: frozenset[int] = frozenset()  # the leaves that all records share, and all change
     padded: tuple[Padded, ...] = ()  # of several short records, as one may have no gradient
     has_numbers: bool = False  # whether it holds some outside of tensors
@@ -55,10 +56,10 @@ class Findings(NamedTuple):
     reorders: bool = False  # whether it packs them in another order than it got them in
     shared_rows: frozenset[int] = frozenset()  # the other leaves with rows of several records
 
-    def layout_of(self, leaf: int) -> Layout | None:
+    def layout_of(self, leaf: int) -> RecordLayout | None:
         """Return the layout of a leaf that comes before all lists."""
         if self.layouts is None:
-            return Layout()
+            return RecordLayout()
         return None if any(self.listed[: leaf + 1]) else self.layouts.get(leaf)
 
     def widths(self, shapes: Shapes, records: int) -> Widths:
@@ -74,7 +75,7 @@ class Findings(NamedTuple):
         """Tell whether the lists hold as many tensors for each record as in the trials."""
         return not self.listed or leaves == sum(each * records or 1 for each in self.listed)
 
-    def locate(self, leaf: int, records: int, leaves: int) -> Layout | list[int] | None:
+    def locate(self, leaf: int, records: int, leaves: int) -> RecordLayout | list[int] | None:
         """Return the layout of a leaf in a batch of that size.
 
         For one in a list, return the same leaf of each record.

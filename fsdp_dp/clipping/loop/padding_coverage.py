@@ -12,7 +12,7 @@ from fsdp_dp.following.trace import Node
 _ATTEMPTS = 3  # as one fails on a record with no label, or where a batch's size equals its width
 
 
-class Coverage:
+class PaddingCoverage:
     def __init__(self, batch_first: bool) -> None:
         self._axis = 0 if batch_first else 1
         self._shapes: dict[tuple[int, int], torch.Size] = {}

@@ -14,22 +14,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsdp_dp import torch_compat
+from fsdp_dp import recompute_compat, torch_compat
 from fsdp_dp.clipping import checks, gradients, loop
+from fsdp_dp.following.collate.collation import Collation
 from fsdp_dp.following.replay import Replay
-from fsdp_dp.following.study import Collation
 from fsdp_dp.random_state import RandomState
 from fsdp_dp.trees import map_tensors
 
 _Key = tuple[Any, bytes]
 
 # The engine's checks draw too, and leave the generators as they were.
-_REPEAT_THE_LOOP = (Collation.__module__, Replay.__module__)
-_PROBE = (checks.__name__, loop.__name__, gradients.__name__)
-_PASS_CALLS_ON = ("torch.", torch_compat.__name__, __name__)
+_REPLAYING_MODULES = (Collation.__module__, Replay.__module__)
+_CHECKING_MODULES = (checks.__name__, loop.__name__, gradients.__name__)
+_DISPATCHING_MODULES = ("torch.", torch_compat.__name__, recompute_compat.__name__, __name__)
 
 
-class Part(NamedTuple):
+class BatchSlice(NamedTuple):
     """Examples `start` to `start + size` of `total`."""
 
     start: int
@@ -43,11 +43,11 @@ class _Draw(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Draws:
+class RandomNumbers:
     """The draws of one run on a whole batch.
 
     Attributes:
-        several_rows: Whether a part has met a draw that `Part.stacked` matters for.
+        several_rows: Whether a part has met a draw that `BatchSlice.stacked` matters for.
         unmatched: Whether a part has met a draw that the batch's run has nothing like.
     """
 
@@ -80,7 +80,7 @@ class Draws:
             yield
 
     @contextlib.contextmanager
-    def replaying(self, part: Part) -> Iterator[None]:
+    def replaying(self, part: BatchSlice) -> Iterator[None]:
         def replay(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return self._replay(part, func, args, kwargs)
 
@@ -101,7 +101,9 @@ class Draws:
             self._draws.setdefault((func, before), draw)
         return result
 
-    def _replay(self, part: Part, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _replay(
+        self, part: BatchSlice, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         if _drawn_by_a_check():
             return func(*args, **kwargs)
         generator = _generator_in(args, kwargs)
@@ -121,7 +123,7 @@ class Draws:
             result.copy_(own.reshape(result.shape))
         return result
 
-    def _widened(self, part: Part, recorded: Any, own: Any) -> Any:
+    def _widened(self, part: BatchSlice, recorded: Any, own: Any) -> Any:
         """Return an argument of the batch's size, with the part's own values, such as its means."""
         if isinstance(recorded, Tensor):
             widened = recorded.clone()
@@ -131,7 +133,7 @@ class Draws:
         is_size = isinstance(recorded, list | tuple)
         return recorded if is_size else own
 
-    def _view(self, part: Part, whole: Tensor, shape: torch.Size) -> Tensor | None:
+    def _view(self, part: BatchSlice, whole: Tensor, shape: torch.Size) -> Tensor | None:
         """Return the part's elements of `whole`. Further axes that are shorter lost padding."""
         if whole.dim() != len(shape) or any(map(int.__lt__, whole.shape, shape)):
             self.unmatched = True
@@ -165,8 +167,10 @@ def _drawn_by_a_check() -> bool:
         for frame, _ in traceback.walk_stack(None)
         if frame.f_code.co_name != "__torch_function__"
     ]
-    caller = next(name for name in modules if not name.startswith(_PASS_CALLS_ON))
-    return caller.startswith(_PROBE) or any(name in _REPEAT_THE_LOOP for name in modules)
+    caller = next(name for name in modules if not name.startswith(_DISPATCHING_MODULES))
+    return caller.startswith(_CHECKING_MODULES) or any(
+        name in _REPLAYING_MODULES for name in modules
+    )
 
 
 def _generator_in(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Generator | None:
