@@ -15,6 +15,8 @@ CATEGORIES = {"04": "act", "05": "animal", "06": "artifact", "18": "person", "20
 
 
 def main(path: str) -> None:
+    if not NOUNS.exists():
+        sys.exit(f"{NOUNS} is missing. Install it with: apt-get install wordnet-base")
     with Path(path).open("w") as file:
         for line in NOUNS.read_text().splitlines():
             head, _, gloss = line.partition(" | ")
