@@ -156,6 +156,17 @@ def test_a_selective_checkpoint_repeats_the_draws_of_a_custom_operation():
         torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
+def test_a_selective_checkpoint_from_outside_the_context_keeps_what_it_saved():
+    x = torch.ones(8, requires_grad=True)
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.rand_like.default]
+    )
+    options = {"use_reentrant": False, "context_fn": contexts, "preserve_rng_state": False}
+    y = checkpoint(lambda x: x * torch.rand_like(x), x, **options)
+    with recompute_compat.repeatable_checkpoints():
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
 def test_one_backward_serves_all_rows():
     x, calls = torch.ones(2, requires_grad=True), []
     y = 3 * x

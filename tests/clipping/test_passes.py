@@ -5,6 +5,7 @@ import gc
 import math
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -286,6 +287,37 @@ def test_a_selective_checkpoint_keeps_the_random_numbers_that_it_saves(own_gener
         layers = {name: nn.Linear(WIDTH, WIDTH) for name in "ab"}
         model = Composed(with_a_saved_mask, **layers, generator=generator, saves=saves)
         return private_sums(lambda: model, *examples(4), 0.1, private={"clipping_memory": memory})
+
+    for update, expected in zip(sums(saves=True), sums(saves=False), strict=True):
+        reference.assert_matches(update, expected, 1e-5)
+
+
+@torch.library.custom_op("fsdp_dp_tests::numpy_mask", mutates_args=())
+def numpy_mask(like: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.random.rand(*like.shape) > 0.5).to(like)
+
+
+def with_a_custom_mask(m, x):
+    def block(x):
+        first, second = numpy_mask(x.detach()).mul_(2), numpy_mask(x.detach())
+        return m.b(m.a(x * first).tanh() * second).tanh()
+
+    if not m.saves:
+        return block(x)
+    saved = [torch.ops.fsdp_dp_tests.numpy_mask.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved, True)
+    return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("memory", [0, "inf"])
+def test_a_selective_checkpoint_keeps_what_a_custom_operation_drew_unseen(count, memory):
+    def sums(saves):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        layers = {name: nn.Linear(WIDTH, WIDTH) for name in "ab"}
+        model = Composed(with_a_custom_mask, **layers, saves=saves)
+        return private_sums(model, *examples(count), 0.1, private={"clipping_memory": memory})
 
     for update, expected in zip(sums(saves=True), sums(saves=False), strict=True):
         reference.assert_matches(update, expected, 1e-5)
