@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -203,8 +205,25 @@ def test_a_step_is_run_through_the_data_sets_own_batches():
     data.transform = torch.tanh
     assert 0.9 < verify(model, DataLoader(data, 4), step=step, max_grad_norm=1e-3) < 1.0001
     data.transform = lambda rows: rows - rows.mean(0)
-    with pytest.raises(UnsupportedModelError, match="__getitems__ mixes examples"):
+    with pytest.raises(UnsupportedModelError, match="__getitems__ mixes examples") as refusal:
         verify(model, DataLoader(data, 4), step=step, max_grad_norm=1e-3)
+    assert Path(__file__).name in str(refusal.value)
+
+
+def test_a_collate_function_that_works_in_place_does_not_change_the_data():
+    model, x = linear_and_rows()
+
+    class Views(list):
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    def halved(rows):
+        return torch.stack([row.mul_(0.5) for row in rows])
+
+    before, loader = x.clone(), DataLoader(Views(x), 4, collate_fn=halved)
+    step = step_of(lambda m, x: (m(x) - x).square())
+    assert 0.9 < verify(model, loader, step=step, max_grad_norm=1e-3) < 1.0001
+    assert x.equal(before)
 
 
 def test_several_views_of_a_record_count_as_one():

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sized
 from typing import Any, cast
 
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from fsdp_dp.errors import UnsupportedModelError
-from fsdp_dp.following.collate.batch_maker import copy_of_record, fetches_batches
+from fsdp_dp.following.collate.batch_maker import CopyingSubset, copy_of_record, fetches_batches
 from fsdp_dp.privacy.sampling.loader import PrivateLoader
 from fsdp_dp.random_state import RandomState
 from fsdp_dp.verification import copies
@@ -92,7 +92,7 @@ class _Records:
     def subset(self, indices: list[int]) -> Any:
         """Return a data set of these. A `__getitems__` may mix them, and so runs for each batch."""
         if self._fetched is None:
-            return Subset(self._dataset, indices)
+            return CopyingSubset(self._dataset, indices)
         return [copy_of_record(self._fetched[index]) for index in indices]
 
 

@@ -19,6 +19,13 @@ class Batch(NamedTuple):
     drawn: bytes  # the generators' state, if they have moved
 
 
+class CopyingSubset(Subset[Any]):
+    """A subset whose batches a collate function may change, with no effect on the data."""
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        return _copy_of_batch(super().__getitems__(indices))
+
+
 class BatchMaker:
     def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
         self.dataset, self.collate = dataset, collate
@@ -39,10 +46,7 @@ class BatchMaker:
         if by_record:
             tree = self.collate([copy_of_record(self._records[index]) for index in indices])
         else:
-            records = self.dataset.__getitems__(list(indices))
-            tree = self.collate(
-                list(map(copy_of_record, records)) if type(records) is list else records
-            )
+            tree = self.collate(_copy_of_batch(self.dataset.__getitems__(list(indices))))
         end = generators.digest(self.generators)
         leaves = [tensor.detach().cpu() for tensor in (*tensors_in(tree), *_arrays_in(tree))]
         return Batch(tree, leaves, b"" if end == self._starts[seed] else end)
@@ -53,10 +57,15 @@ class BatchMaker:
 
 def fetches_batches(dataset: Any) -> bool:
     """Tell whether the data set has code that sees several records at once."""
+    return batch_fetcher(dataset) is not None
+
+
+def batch_fetcher(dataset: Any) -> Any:
+    """Return the `__getitems__` that the user gave the data set, behind any subsets, or None."""
     method = getattr(dataset, "__getitems__", None)
-    if getattr(method, "__func__", None) is Subset.__getitems__:
-        return fetches_batches(dataset.dataset)
-    return bool(method)
+    if getattr(method, "__func__", None) in (Subset.__getitems__, CopyingSubset.__getitems__):
+        return batch_fetcher(dataset.dataset)
+    return method or None
 
 
 def listed(two: Any, four: Any, arrays: bool) -> list[int]:
@@ -73,6 +82,11 @@ def listed(two: Any, four: Any, arrays: bool) -> list[int]:
 def _arrays_in(tree: Any) -> list[Tensor]:
     arrays = (leaf for leaf in leaves_of(tree) if isinstance(leaf, np.ndarray))
     return [torch.tensor(array.copy()) for array in arrays if array.dtype.kind in "fiub"]
+
+
+def _copy_of_batch(records: Any) -> Any:
+    """Return a copy of what a data set's `__getitems__` gave, for a collate function to change."""
+    return list(map(copy_of_record, records)) if type(records) is list else records
 
 
 def copy_of_record(record: Any) -> Any:

@@ -13,7 +13,13 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fsdp_dp.documents import find_documents
-from fsdp_dp.following.collate.batch_maker import Batch, BatchMaker, fetches_batches, listed
+from fsdp_dp.following.collate.batch_maker import (
+    Batch,
+    BatchMaker,
+    batch_fetcher,
+    fetches_batches,
+    listed,
+)
 from fsdp_dp.following.collate.comparisons import (
     RECORDS,
     Comparison,
@@ -293,7 +299,7 @@ class _Study:
     def _fault(self) -> str:
         who, function = "the loader's collate_fn", self._maker.collate
         if function is default_collate:
-            who, function = "the data set's __getitems__", self._maker.dataset.__getitems__
+            who, function = "the data set's __getitems__", batch_fetcher(self._maker.dataset)
         elif fetches_batches(self._maker.dataset):
             who = f"the data set's __getitems__ or {who}"
         function = inspect.unwrap(getattr(function, "func", function))
