@@ -1,6 +1,7 @@
 """QLoRA with bitsandbytes, against one example at a time through weights that are decoded."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from torch.utils.data import TensorDataset
 
 from fsdp_dp import (
@@ -97,6 +99,22 @@ def step(build, strategy):
 @pytest.mark.parametrize("bits", ["nf4", "int8", pytest.param("fp4", marks=slow)])
 def test_a_step_is_exact(pool, base, bits, bias, strategy):
     pool.run(2, step, Build(base, bits, bias), strategy)
+
+
+class SavingAll(Build):
+    """Its selective checkpoints would save all, bitsandbytes' custom operations included."""
+
+    def quantized(self):
+        contexts = functools.partial(
+            create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE
+        )
+        model = super().quantized()
+        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+        return model
+
+
+def test_a_step_is_exact_under_selective_checkpoints(pool, base):
+    pool.run(2, step, SavingAll(base, "nf4"), "fsdp")
 
 
 def step_on_whole_integers(build):
