@@ -95,7 +95,7 @@ def _cloned(result: Any) -> Any:
 
 
 def _stand_ins(kind: Any, recomputes: bool) -> dict[str, Callable[..., Any]]:
-    """Return methods with which a selective checkpoint's mode acts only for the compiler."""
+    """Return methods that enter and leave `_SameResults` in place of torch's own mode."""
     own_enter, own_exit = kind.__enter__, kind.__exit__
 
     def enter(mode: Any) -> Any:

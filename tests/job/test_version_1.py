@@ -22,6 +22,7 @@ FINISHED = STORED / "finished"
 def train_from(stored, folder, *overrides):
     """Run the config of a stored job on one process, beside a copy of the job and its data."""
     shutil.copytree(STORED / stored, folder / stored)
+    # The stored job.json holds the digest of exactly these records.
     (folder / "notes.txt").write_text("".join(f"note {n * n}\n" for n in range(300)))
     return run([*TRAIN, f"{stored}/config.yaml", "nproc=1", *overrides], folder)
 
